@@ -1,0 +1,271 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use sbx_client::{Command, JobOptions, PoolId, SandboxId};
+
+/// Fast, cheap sandboxes for AI agents and RL rollouts
+#[derive(Parser)]
+#[command(name = "sbx", version, disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub action: Action,
+    /// Print the result as JSON
+    #[arg(long, global = true, display_order = 100, conflicts_with = "quiet")]
+    pub json: bool,
+    /// Print only ids
+    #[arg(short, long, global = true, display_order = 100)]
+    pub quiet: bool,
+    /// Where sandboxes run
+    #[arg(long, global = true, display_order = 100, env = "SBX_BACKEND", hide_env_values = true)]
+    #[arg(value_parser = ["local"], default_value = "local")]
+    pub backend: String,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run a command in a new sandbox, then delete the sandbox
+    Run {
+        /// The image of a dedicated sandbox [default: python:3.12]
+        #[arg(long, conflicts_with = "pool")]
+        image: Option<String>,
+        #[command(flatten)]
+        sandbox: NewSandbox,
+        #[command(flatten)]
+        command: Foreground,
+    },
+    /// Create a sandbox
+    Create {
+        /// The image of a dedicated sandbox [default: python:3.12]
+        #[arg(conflicts_with = "pool")]
+        image: Option<String>,
+        #[command(flatten)]
+        sandbox: NewSandbox,
+        /// Set a variable for every command; NAME alone takes your own value
+        #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+        env: Vec<(String, String)>,
+    },
+    /// List sandboxes
+    #[command(alias = "list")]
+    Ls,
+    /// Run a command in a sandbox
+    Exec {
+        /// The sandbox
+        id: SandboxId,
+        #[command(flatten)]
+        command: Foreground,
+    },
+    /// Start a command in the background
+    Spawn {
+        /// The sandbox
+        id: SandboxId,
+        #[command(flatten)]
+        command: CommandArgs,
+    },
+    /// Copy a file to or from a sandbox
+    Cp {
+        /// A local file, - for stdin, or ID:PATH
+        src: OsString,
+        /// A local file or directory, - for stdout, or ID:PATH
+        dst: OsString,
+    },
+    /// End sandboxes and everything in them
+    #[command(alias = "rm")]
+    Kill {
+        /// The sandboxes
+        #[arg(value_name = "ID", required_unless_present = "all")]
+        ids: Vec<SandboxId>,
+        /// Every sandbox and every pool
+        #[arg(long, conflicts_with = "ids")]
+        all: bool,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// List or kill a sandbox's commands
+    #[command(subcommand)]
+    Process(ProcessAction),
+    /// Manage pools: hosts that many sandboxes share
+    #[command(subcommand)]
+    Pool(PoolAction),
+    /// Manage the local backend
+    #[command(subcommand)]
+    Local(LocalAction),
+    /// Say what this machine supports, and how to get what it lacks
+    Doctor,
+}
+
+impl Action {
+    pub fn passes_exit_code(&self) -> bool {
+        matches!(self, Self::Run { .. } | Self::Exec { .. })
+    }
+}
+
+#[derive(Subcommand)]
+pub enum ProcessAction {
+    /// List running and recently finished commands
+    #[command(alias = "list")]
+    Ls {
+        /// The sandbox
+        id: SandboxId,
+    },
+    /// Kill a command and its descendants
+    Kill {
+        /// The sandbox
+        id: SandboxId,
+        /// Its id (p-1) or its pid
+        process: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum PoolAction {
+    /// Start a pool
+    Create(NewPool),
+    /// List pools
+    #[command(alias = "list")]
+    Ls,
+    /// End a pool's hosts and their sandboxes
+    #[command(alias = "rm")]
+    Delete {
+        /// The pool
+        pool: PoolId,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum LocalAction {
+    /// Stop the backend and every local sandbox
+    Stop,
+    /// Be the backend. Clients start this when they need it.
+    #[command(hide = true)]
+    Serve {
+        #[arg(long, env = "SBX_LOCAL_IDLE_TIMEOUT", value_parser = duration, default_value = "60s")]
+        idle_timeout: Duration,
+    },
+}
+
+#[derive(Args)]
+pub struct NewSandbox {
+    /// Create it in this pool, instead of as a job of its own
+    #[arg(long, conflicts_with_all = ["flavor", "start_timeout", "secrets", "labels"])]
+    pub pool: Option<PoolId>,
+    #[command(flatten)]
+    pub job: JobArgs,
+    /// Set a variable that the job does not show; NAME alone keeps the value off the command line
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    pub secrets: Vec<(String, String)>,
+    /// Label the job
+    #[arg(short, long = "label", value_name = "NAME[=VALUE]", value_parser = label)]
+    pub labels: Vec<(String, String)>,
+    /// A network policy. None can be enforced yet, so this is refused
+    #[arg(long, value_name = "POLICY")]
+    pub network: Option<String>,
+}
+
+#[derive(Args)]
+pub struct NewPool {
+    /// The hosts' image [default: python:3.12]
+    pub image: Option<String>,
+    /// Sandboxes on each host
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    pub per_host: u32,
+    /// Never start more hosts than this
+    #[arg(long, value_name = "N")]
+    pub max_hosts: Option<u32>,
+    /// Hosts to start now
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub warm: u32,
+    #[command(flatten)]
+    pub job: JobArgs,
+}
+
+#[derive(Args)]
+pub struct JobArgs {
+    /// The hardware [default: cpu-basic]
+    #[arg(long)]
+    flavor: Option<String>,
+    /// End it after this long without use; 0 is never
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]
+    idle_timeout: Duration,
+    /// Give up if it has not started by then [default: 2m]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    start_timeout: Option<Duration>,
+}
+
+impl JobArgs {
+    pub fn options(self, image: Option<String>) -> JobOptions {
+        let default = JobOptions::default();
+        JobOptions {
+            image: image.unwrap_or(default.image),
+            flavor: self.flavor.unwrap_or(default.flavor),
+            idle_timeout: Some(self.idle_timeout).filter(|timeout| !timeout.is_zero()),
+            start_timeout: self.start_timeout.unwrap_or(default.start_timeout),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Foreground {
+    /// Leave stdin unread, as in a `while read` loop
+    #[arg(short, long)]
+    pub no_stdin: bool,
+    #[command(flatten)]
+    pub command: CommandArgs,
+}
+
+#[derive(Args)]
+pub struct CommandArgs {
+    /// The directory to run in
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<OsString>,
+    /// Set a variable; NAME alone takes your own value
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Kill the command and its descendants after this long (90, 90s, 10m, 2h)
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    timeout: Option<Duration>,
+    /// The program and its arguments. No shell sees them
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    argv: Vec<OsString>,
+}
+
+impl From<CommandArgs> for Command {
+    fn from(args: CommandArgs) -> Self {
+        let command =
+            args.env.into_iter().fold(Self::new(args.argv), |command, (k, v)| command.env(k, v));
+        let command = args.workdir.into_iter().fold(command, Self::cwd);
+        args.timeout.into_iter().fold(command, Self::timeout)
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let duration = duration.ok_or("expected a time such as 90, 90s, 10m or 2h")?;
+    (duration.as_secs() <= sbx_protocol::limits::DURATION_SECS)
+        .then_some(duration)
+        .ok_or("more than ten years")
+}
+
+fn time_limit(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|limit| !limit.is_zero()).ok_or("must be above 0")
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some(("", _)) => Err("the name is empty".into()),
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => Ok((text.into(), std::env::var(text).map_err(|error| error.to_string())?)),
+    }
+}
+
+fn label(text: &str) -> Result<(String, String), std::convert::Infallible> {
+    let (name, value) = text.split_once('=').unwrap_or((text, ""));
+    Ok((name.into(), value.into()))
+}

@@ -1,0 +1,118 @@
+//! A command in a sandbox, behaving like a local one in a pipeline.
+
+use std::convert::Infallible;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+
+use bytes::BytesMut;
+use sbx_client::{Command, Execution, Exit, OutputEvent, Process, Sandbox};
+use sbx_io::Doing;
+use serde_json::json;
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::args::Foreground;
+use crate::error::{Error, FAILURE_OF_SBX, TIMED_OUT, signal_code};
+use crate::report::Format;
+use crate::signals::Signals;
+
+/// Returns the exit code. On an error, the command has been killed.
+pub async fn run(
+    sandbox: &Sandbox,
+    args: Foreground,
+    signals: &mut Signals,
+    format: Format,
+) -> Result<u8, Error> {
+    // One that came while the sandbox was being made.
+    signals.interrupt(async { Ok(()) }).await?;
+    let has_input = !args.no_stdin && stdin_is_worth_reading();
+    let command = Command::from(args.command);
+    let execution = sandbox.start(if has_input { command.open_stdin() } else { command }).await?;
+    let process = execution.process()?;
+    let outcome = tokio::select! {
+        biased;
+        exit = show_output(execution, format) => exit.map(exit_code),
+        Err(error) = send_input(&process), if has_input => Err(error),
+        Err(error) = pass_on_signals(&process, signals) => Err(error),
+    };
+    if outcome.is_err() {
+        let _ = signals.interrupt(async { Ok(process.kill().await?) }).await;
+    }
+    outcome
+}
+
+fn exit_code(exit: Exit) -> u8 {
+    match (exit.exit_code, exit.signal) {
+        _ if exit.timed_out => TIMED_OUT,
+        (Some(code), _) => u8::try_from(code).unwrap_or(FAILURE_OF_SBX),
+        (None, signal) => signal.map_or(FAILURE_OF_SBX, signal_code),
+    }
+}
+
+/// Not `/dev/null`, nor a terminal whose reading would stop us as a background job.
+fn stdin_is_worth_reading() -> bool {
+    let stdin = io::stdin();
+    if stdin.is_terminal() {
+        return rustix::termios::tcgetpgrp(stdin)
+            .map_or(true, |group| group == rustix::process::getpgrp());
+    }
+    match (rustix::fs::fstat(stdin), rustix::fs::stat("/dev/null")) {
+        (Ok(stdin), Ok(null)) => stdin.st_rdev != null.st_rdev,
+        (stdin, _) => stdin.is_ok(),
+    }
+}
+
+/// Without the line buffering of `Stdout`.
+pub fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    Ok(File::from_std(stream.as_fd().try_clone_to_owned()?.into()))
+}
+
+async fn show_output(mut execution: Execution, format: Format) -> Result<Exit, Error> {
+    if format == Format::Json {
+        let output = execution.collect().await?;
+        let record = vec![
+            ("exit_code", json!(output.exit.exit_code)),
+            ("signal", json!(output.exit.signal)),
+            ("timed_out", json!(output.exit.timed_out)),
+            ("duration_ms", json!(output.exit.duration_ms)),
+            ("stdout", json!(String::from_utf8_lossy(&output.stdout))),
+            ("stderr", json!(String::from_utf8_lossy(&output.stderr))),
+        ];
+        format.result(record, "")?;
+        return Ok(output.exit);
+    }
+    let (mut stdout, mut stderr) = (unbuffered(io::stdout())?, unbuffered(io::stderr())?);
+    loop {
+        let (stream, bytes) = match execution.next().await? {
+            OutputEvent::Stdout(bytes) => (&mut stdout, bytes),
+            OutputEvent::Stderr(bytes) => (&mut stderr, bytes),
+            OutputEvent::Exit(exit) => return Ok(exit),
+        };
+        async { stream.write_all(&bytes).await.and(stream.flush().await) }
+            .await
+            .doing("writing the output")?;
+    }
+}
+
+async fn send_input(process: &Process) -> Result<(), Error> {
+    let mut stdin = unbuffered(io::stdin())?;
+    loop {
+        let mut piece = BytesMut::with_capacity(sbx_protocol::limits::STDIN_PIECE_BYTES);
+        if stdin.read_buf(&mut piece).await.doing("reading stdin")? == 0 {
+            return Ok(process.close_stdin().await?);
+        }
+        if !process.write_stdin(piece).await? {
+            return Ok(());
+        }
+    }
+}
+
+/// The first signal is the command's to handle. A second one gives up on it.
+async fn pass_on_signals(process: &Process, signals: &mut Signals) -> Result<Infallible, Error> {
+    let signal = signals.next().await;
+    let pass_on = async {
+        process.signal(signal).await?;
+        std::future::pending().await
+    };
+    signals.interrupt(pass_on).await
+}

@@ -1,0 +1,102 @@
+//! What each command does.
+
+mod copy;
+mod doctor;
+mod foreground;
+mod pools;
+mod processes;
+mod sandboxes;
+
+use sbx_client::{Client, LocalBackend, Sandbox, SandboxId};
+
+use crate::args::{Action, Cli, LocalAction, PoolAction, ProcessAction};
+use crate::error::Error;
+use crate::report::Format;
+use crate::signals::Signals;
+
+/// Returns the exit code.
+pub fn dispatch(cli: Cli) -> Result<u8, Error> {
+    let backend = LocalBackend::from_env()?;
+    if let Action::Local(LocalAction::Serve { idle_timeout }) = cli.action {
+        sbx_jobs::local::serve(backend.home(), idle_timeout)?;
+        return Ok(0);
+    }
+    let format = match (cli.json, cli.quiet) {
+        (true, _) => Format::Json,
+        (_, true) => Format::Quiet,
+        _ => Format::Human,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(perform(&Context { backend, format }, cli.action));
+    // A read of stdin may never return.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
+    match action {
+        Action::Run { image, sandbox, command } => {
+            return sandboxes::run(context, image, sandbox, command).await;
+        }
+        Action::Exec { id, command } => {
+            let sandbox = context.sandbox(&id).await?;
+            return foreground::run(&sandbox, command, &mut Signals::catch()?, context.format)
+                .await;
+        }
+        Action::Doctor => return doctor::examine(context).await,
+        Action::Create { image, sandbox, env } => {
+            sandboxes::create(context, image, sandbox, env).await?
+        }
+        Action::Ls => sandboxes::list(context).await?,
+        Action::Kill { all: true, yes, .. } => sandboxes::kill_all(context, yes).await?,
+        Action::Kill { ids, .. } => sandboxes::kill(context, &ids).await?,
+        Action::Cp { src, dst } => copy::copy(context, &src, &dst).await?,
+        Action::Spawn { id, command } => processes::spawn(context, &id, command).await?,
+        Action::Process(ProcessAction::Ls { id }) => processes::list(context, &id).await?,
+        Action::Process(ProcessAction::Kill { id, process }) => {
+            processes::kill(context, &id, &process).await?
+        }
+        Action::Pool(PoolAction::Create(pool)) => pools::create(context, pool).await?,
+        Action::Pool(PoolAction::Ls) => pools::list(context).await?,
+        Action::Pool(PoolAction::Delete { pool, yes }) => {
+            pools::delete(context, &pool, yes).await?
+        }
+        Action::Local(_) => {
+            let stopped = context.backend.stop().await?;
+            let sentence = if stopped {
+                "Stopped the local backend"
+            } else {
+                "The local backend is not running"
+            };
+            context.format.result(vec![("stopped", stopped.into())], sentence)?;
+        }
+    }
+    Ok(0)
+}
+
+struct Context {
+    backend: LocalBackend,
+    format: Format,
+}
+
+impl Context {
+    /// Starts the backend if need be.
+    fn client(&self) -> Result<Client, Error> {
+        Ok(self.backend.start(std::env::current_exe()?)?)
+    }
+
+    /// Without a backend there is nothing to find, so none is started.
+    async fn sandbox(&self, id: &SandboxId) -> Result<Sandbox, Error> {
+        let client =
+            self.backend.connect()?.ok_or_else(|| sbx_client::Error::SandboxGone(id.clone()))?;
+        Ok(Sandbox::connect(&client, id).await?)
+    }
+}
+
+fn say_that_no_image_is_pulled(image: Option<&String>) {
+    if let Some(image) = image {
+        crate::report::note(format_args!(
+            "no image is pulled; this machine's own system stands in for {image}"
+        ));
+    }
+}

@@ -1,0 +1,74 @@
+use std::io;
+use std::time::Duration;
+
+use http::StatusCode;
+use sbx_io::body::ReadError;
+use sbx_protocol::exec::StartFailure;
+use sbx_protocol::ids::{JobId, PoolId, SandboxId};
+use sbx_protocol::json::Invalid;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request was wrong, and nothing was done.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("sandbox {0} does not exist, or has ended")]
+    SandboxGone(SandboxId),
+    #[error("pool {0} has no running host")]
+    PoolGone(PoolId),
+    #[error("pool {pool} is full, and may not grow past {max_hosts} host(s)")]
+    PoolFull { pool: PoolId, max_hosts: u32 },
+    #[error("{0}")]
+    FileNotFound(String),
+    /// The program is missing or cannot be executed.
+    #[error("{message}")]
+    CannotRun { failure: StartFailure, message: String },
+    /// The job has been cancelled.
+    #[error("job {job} did not start: {reason}")]
+    StartFailed { job: JobId, reason: String },
+    #[error("the sandbox's server lacks the `{0}` feature")]
+    MissingFeature(&'static str),
+    #[error("more than {0} bytes; stream it instead")]
+    TooLarge(usize),
+    #[error("{0} was replaced while it was being read")]
+    FileReplaced(String),
+    /// Any other refusal, by the Jobs API, its proxy or the server.
+    #[error("{message} (HTTP {})", status.as_u16())]
+    Http { status: StatusCode, message: String },
+    /// Unless `unsent`, the request may have taken effect.
+    #[error("the connection failed: {cause}")]
+    Transport { cause: String, unsent: bool },
+    #[error("no answer for {0:?}")]
+    Timeout(Duration),
+    #[error("unexpected answer: {0}")]
+    Protocol(String),
+    /// The caller's own reader or writer failed, or the local backend did.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    pub(crate) fn status(&self) -> Option<StatusCode> {
+        match self {
+            Self::Http { status, .. } => Some(*status),
+            _ => None,
+        }
+    }
+}
+
+impl From<Invalid> for Error {
+    fn from(error: Invalid) -> Self {
+        Self::Invalid(error.0)
+    }
+}
+
+impl From<ReadError> for Error {
+    fn from(error: ReadError) -> Self {
+        match error {
+            ReadError::TooLarge(limit) => Self::TooLarge(limit),
+            ReadError::Stalled(after) => Self::Timeout(after),
+            ReadError::Cut(_) => Self::Transport { cause: error.to_string(), unsent: false },
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The seams that the client, the server and the Jobs API share, and the HTTP plumbing on top.
+//!
+//! The simulator swaps [`Clock`], [`Random`], [`Listener`] and [`Dial`]. Waiting and measuring go
+//! through `tokio::time`, which it drives as well.
+#![forbid(unsafe_code)]
+
+pub mod body;
+mod client;
+mod clock;
+pub mod fd_passing;
+mod forward;
+mod net;
+mod random;
+mod serve;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use body::Body;
+pub use client::{HttpClient, SendError};
+pub use clock::{Clock, SystemClock};
+pub use forward::forward;
+pub use net::{Dial, Listener, Stream};
+pub use random::{Random, SystemRandom};
+pub use serve::{ServeLimits, serve};
+
+/// Locks `mutex`, so that one panicking request does not take every later one with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The innermost cause of `error`, which is the one that says what went wrong.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.last().unwrap_or(error).to_string()
+}
+
+/// Names the step that failed, which an errno alone does not.
+pub trait Doing<T> {
+    fn doing(self, step: impl std::fmt::Display) -> std::io::Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, step: impl std::fmt::Display) -> std::io::Result<T> {
+        self.map_err(Into::into).map_err(|e| std::io::Error::new(e.kind(), format!("{step}: {e}")))
+    }
+}

@@ -1,0 +1,99 @@
+//! The HTTP/1.1 accept loop.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Request, Response};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{Body, Listener, Stream, body};
+
+/// How long a peer may go on sending after we have answered and closed our side.
+const LINGER: Duration = Duration::from_secs(2);
+const BUSY: &[u8] =
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\nconnection: close\r\n\r\n";
+
+#[derive(Debug, Clone, Copy)]
+pub struct ServeLimits {
+    /// As many again may be waiting for their 503 to be read; beyond that they are dropped.
+    pub connections: usize,
+    pub header_bytes: usize,
+    /// How long a connection may take to send the head of its next request.
+    pub idle: Duration,
+}
+
+/// A request's share in its connection's place. An upgraded connection keeps it.
+#[derive(Clone)]
+pub(crate) struct Slot {
+    _permit: Arc<OwnedSemaphorePermit>,
+}
+
+/// Serves `handle` until this future is dropped.
+pub async fn serve<H, F>(listener: &dyn Listener, limits: ServeLimits, handle: H) -> Infallible
+where
+    H: Fn(Request<Body>) -> F + Clone + Send + 'static,
+    F: Future<Output = Response<Body>> + Send + 'static,
+{
+    let served = Arc::new(Semaphore::new(limits.connections));
+    let refused = Arc::new(Semaphore::new(limits.connections));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(limits.idle)
+        .max_header_size(limits.header_bytes)
+        // The date would come from the system clock, behind the seams' back.
+        .auto_date_header(false);
+    loop {
+        let Ok(mut stream) = listener.accept().await else {
+            // Out of descriptors, or the peer has already left. Neither lasts.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            continue;
+        };
+        if let Ok(permit) = served.clone().try_acquire_owned() {
+            let slot = Slot { _permit: Arc::new(permit) };
+            tokio::spawn(connection(http.clone(), stream, slot, handle.clone()));
+        } else if let Ok(permit) = refused.clone().try_acquire_owned() {
+            tokio::spawn(async move {
+                if stream.write_all(BUSY).await.is_ok() {
+                    linger(stream).await;
+                }
+                drop(permit);
+            });
+        }
+    }
+}
+
+async fn connection<H, F>(http: http1::Builder, stream: Stream, slot: Slot, handle: H)
+where
+    H: Fn(Request<Body>) -> F,
+    F: Future<Output = Response<Body>>,
+{
+    let service = service_fn(move |request: Request<hyper::body::Incoming>| {
+        let mut request = request.map(body::boxed);
+        request.extensions_mut().insert(slot.clone());
+        let response = handle(request);
+        Box::pin(async { Ok::<_, Infallible>(response.await) })
+    });
+    let mut connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+    // hyper has already answered whatever could be answered.
+    let _ = (&mut connection).await;
+    if let Some(parts) = connection.into_parts() {
+        linger(parts.io.into_inner()).await;
+    }
+}
+
+/// Closing with input unread resets the connection, and the peer may never see our refusal.
+async fn linger(mut stream: Stream) {
+    let drain = async {
+        let _ = stream.shutdown().await;
+        let mut unread = Vec::with_capacity(16 * 1024);
+        while matches!(stream.read_buf(&mut unread).await, Ok(1..)) {
+            unread.clear();
+        }
+    };
+    let _ = tokio::time::timeout(LINGER, drain).await;
+}

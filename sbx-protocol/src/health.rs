@@ -1,0 +1,47 @@
+//! `GET /health`.
+
+use serde::{Deserialize, Serialize};
+
+/// The extensions to protocol 3, as `features` names them.
+pub mod feature {
+    pub const BYTES: &str = "bytes";
+    pub const STDIN: &str = "stdin";
+    pub const SIGNAL: &str = "signal";
+    pub const UPLOADS: &str = "uploads";
+    pub const ALL: &[&str] = &[BYTES, STDIN, SIGNAL, UPLOADS];
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Health {
+    pub status: String,
+    pub protocol: u32,
+    /// Only for the holder of the job token.
+    #[serde(flatten)]
+    pub details: Option<Details>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Details {
+    pub version: String,
+    pub uptime_ms: u64,
+    pub sandboxes: usize,
+    pub mode: ServerMode,
+    pub auth: String,
+    pub landlock: Landlock,
+    pub network: Option<serde_json::Value>,
+    #[serde(default)]
+    pub features: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ServerMode {
+    Dedicated,
+    Host,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Landlock {
+    pub abi: u32,
+    pub features: Vec<String>,
+}

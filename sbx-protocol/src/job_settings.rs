@@ -1,0 +1,29 @@
+//! The labels and environment variables that make a job a sandbox or a pool's host.
+
+pub mod label {
+    /// `1` on every sandbox job.
+    pub const SANDBOX: &str = "hf-sandbox";
+    pub const MODE: &str = "hf-sandbox-mode";
+    pub const NONCE: &str = "hf-sandbox-nonce";
+    pub const POOL: &str = "hf-sandbox-pool";
+
+    pub const MODE_DEDICATED: &str = "dedicated";
+    pub const MODE_POOL: &str = "pool";
+}
+
+pub mod var {
+    pub const BIND: &str = "SBX_BIND";
+    pub const CAPACITY: &str = "SBX_CAPACITY";
+    pub const HOST_MODE: &str = "SBX_HOST_MODE";
+    pub const IDLE_TIMEOUT: &str = "SBX_IDLE_TIMEOUT";
+    pub const MAX_CONNECTIONS: &str = "SBX_MAX_CONNECTIONS";
+    /// Read only by clients.
+    pub const MAX_HOSTS: &str = "SBX_MAX_HOSTS";
+    pub const MIN_LANDLOCK_ABI: &str = "SBX_MIN_LANDLOCK_ABI";
+    pub const NETWORK: &str = "SBX_NETWORK";
+    pub const PORT: &str = "SBX_PORT";
+    pub const TOKEN: &str = "SBX_TOKEN";
+}
+
+/// The name that the server is started under.
+pub const SERVER_PROGRAM: &str = "sbx-server";

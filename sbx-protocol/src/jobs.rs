@@ -1,0 +1,162 @@
+//! The part of the Hugging Face Jobs API that sandboxes use.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::env::{self, Env};
+use crate::ids::JobId;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The namespace that stands for the caller's own.
+pub const OWN_NAMESPACE: &str = "me";
+
+/// What a job runs: the part of a spec that the API reports back.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Workload {
+    pub docker_image: Option<String>,
+    pub command: Vec<String>,
+    pub arguments: Vec<String>,
+    pub flavor: String,
+    #[serde(deserialize_with = "env::deserialize")]
+    pub environment: Env,
+    pub labels: Labels,
+}
+
+/// No `Debug`: it holds secrets.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct JobSpec {
+    #[serde(flatten)]
+    pub workload: Workload,
+    #[serde(deserialize_with = "env::deserialize")]
+    pub secrets: Env,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
+    pub expose: Expose,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Expose {
+    pub ports: Vec<u16>,
+    pub ports_public: Vec<u16>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub source: String,
+    pub mount_path: String,
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Job {
+    pub id: JobId,
+    pub owner: Account,
+    pub initiator: Option<Initiator>,
+    pub status: Status,
+    pub created_at: Timestamp,
+    #[serde(flatten)]
+    pub workload: Workload,
+}
+
+impl Job {
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.workload.labels.get(name).map(String::as_str)
+    }
+}
+
+/// A job's owner, and the answer of `whoami-v2`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Initiator {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub id: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub stage: Stage,
+    pub message: Option<String>,
+    #[serde(default)]
+    pub expose_urls: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Stage {
+    Scheduling,
+    Running,
+    Completed,
+    Canceled,
+    Error,
+    Deleted,
+}
+
+impl Stage {
+    pub fn is_terminal(self) -> bool {
+        !matches!(self, Self::Scheduling | Self::Running)
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// One `data:` event of a job's logs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LogLine {
+    pub data: String,
+    pub timestamp: Timestamp,
+}
+
+/// RFC 3339 ending in `Z`, the only form that the stock client reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Timestamp(pub SystemTime);
+
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
+        json.collect_str(&humantime::format_rfc3339_millis(self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Timestamp {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(json)?;
+        humantime::parse_rfc3339(&text).map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+/// The first label of the host name under which the Jobs proxy serves a job's port.
+pub fn exposed_label(job: &JobId, port: u16) -> String {
+    format!("{job}--{port}")
+}
+
+/// The inverse of [`exposed_label`], given the whole host name.
+pub fn parse_exposed_host(host: &str) -> Option<(JobId, u16)> {
+    let (job, port) = host.split_once('.')?.0.rsplit_once("--")?;
+    Some((job.parse().ok()?, port.parse().ok()?))
+}

@@ -1,0 +1,23 @@
+//! The files under `SBX_HOME` through which clients find the local backend.
+
+use serde::{Deserialize, Serialize};
+
+use crate::token::Token;
+
+/// Holds an [`Address`], with mode 0600. It counts only while [`BACKEND_LOCK`] is held.
+pub const ADDRESS_FILE: &str = "backend.json";
+/// Locked by the backend for as long as it runs.
+pub const BACKEND_LOCK: &str = "backend.lock";
+/// Share-locked by every client. The backend stops as idle only with this lock to itself.
+pub const CLIENTS_LOCK: &str = "clients.lock";
+/// Locked by a client while it looks for the backend or starts it.
+pub const START_LOCK: &str = "start.lock";
+
+/// `POST` here stops the backend and all its jobs.
+pub const STOP_PATH: &str = "/local/stop";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Address {
+    pub endpoint: String,
+    pub token: Token,
+}

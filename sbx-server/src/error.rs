@@ -1,0 +1,75 @@
+//! Refusals, and how they look on the wire.
+
+use http::{HeaderValue, Response, StatusCode};
+use sbx_io::Body;
+use sbx_io::body::{self, ReadError};
+use sbx_protocol::exec::{START_FAILURE_HEADER, StartFailure};
+use sbx_protocol::ids::InvalidId;
+use sbx_protocol::json::{self, ErrorBody, Invalid};
+
+use crate::seams::SpawnError;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    message: String,
+    start_failure: Option<StartFailure>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), start_failure: None }
+    }
+
+    pub fn forbidden() -> Self {
+        Self::new(StatusCode::FORBIDDEN, "X-Sandbox-Token is missing or does not open this route")
+    }
+
+    pub fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn into_response(self) -> Response<Body> {
+        let json = json::to_vec(&ErrorBody { error: self.message });
+        let mut response = body::json_response(self.status, json);
+        if let Some(failure) = self.start_failure {
+            let value = HeaderValue::from_static(failure.as_str());
+            response.headers_mut().insert(START_FAILURE_HEADER, value);
+        }
+        response
+    }
+}
+
+impl From<Invalid> for ApiError {
+    fn from(error: Invalid) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
+    }
+}
+
+impl From<InvalidId> for ApiError {
+    fn from(error: InvalidId) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
+    }
+}
+
+impl From<ReadError> for ApiError {
+    fn from(error: ReadError) -> Self {
+        Self::new(error.status(), error)
+    }
+}
+
+impl From<SpawnError> for ApiError {
+    fn from(error: SpawnError) -> Self {
+        match error {
+            SpawnError::Program { failure, .. } => {
+                Self { start_failure: failure, ..Self::new(StatusCode::BAD_REQUEST, error) }
+            }
+            SpawnError::Cwd { .. } => Self::new(StatusCode::BAD_REQUEST, error),
+            SpawnError::Machine(_) => Self::internal(error),
+        }
+    }
+}

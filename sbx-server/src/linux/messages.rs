@@ -1,0 +1,49 @@
+//! What the server, the zygote and the supervisors say to each other.
+
+use std::path::PathBuf;
+
+use sbx_protocol::ids::ProcessId;
+use serde::{Deserialize, Serialize};
+
+use super::uids::UidPair;
+use crate::seams::{ExitStatus, Quota, Spawn, SpawnError};
+
+/// What the zygote's next child is to be. It comes with the child's end of a socket.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Role {
+    /// A dedicated sandbox's supervisor. Its commands get the job's own limit on open files.
+    Dedicated {
+        open_files: Option<u64>,
+    },
+    Pooled(Confinement),
+    /// Kills everything of these uids, a supervisor that hangs included.
+    Sweeper(UidPair),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Confinement {
+    pub uids: UidPair,
+    pub home: PathBuf,
+    pub quota: Quota,
+    /// 0 only under `--allow-unconfined`.
+    pub landlock_abi: u32,
+}
+
+/// A child's first message: whether it has taken up its role.
+pub type Ready = Result<(), String>;
+
+/// The end of the stream is a request too: end every process, then exit.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Spawn(Spawn),
+    Signal(ProcessId, i32),
+    Kill(ProcessId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Comes with our ends of the pipes that were asked for: stdin, then stdout and stderr.
+    Started(ProcessId, u32),
+    NotStarted(ProcessId, SpawnError),
+    Exited(ProcessId, ExitStatus),
+}

@@ -1,0 +1,30 @@
+//! The server on a real kernel.
+//!
+//! ```text
+//! server ── zygote ──┬── supervisor ── commands     (one supervisor a sandbox)
+//!                    └── supervisor ── commands
+//! ```
+//!
+//! The server holds the secrets and never forks into a sandbox. The zygote is a fresh, empty copy
+//! of the program that forks supervisors; each confines itself once and then starts commands.
+
+mod cell;
+mod confine;
+mod descendants;
+mod disk;
+mod link;
+mod machine;
+mod messages;
+mod ruleset;
+#[allow(unsafe_code)]
+mod spawn;
+mod startup;
+mod supervisor;
+#[allow(unsafe_code)]
+mod sys;
+mod uids;
+mod zygote;
+
+pub use disk::LinuxDisk;
+pub use startup::{is_server_role, main};
+pub use sys::landlock_abi;

@@ -1,0 +1,119 @@
+//! `main`: from arguments and environment to a serving [`Server`].
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use rustix::process::{DumpableBehavior, Resource, Rlimit};
+use sbx_io::{Doing, SystemClock, SystemRandom};
+use sbx_protocol::job_settings::SERVER_PROGRAM;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::machine::LinuxMachine;
+use super::{sys, zygote};
+use crate::paths::to_text;
+use crate::seams::Seams;
+use crate::{Config, Server};
+
+const USAGE: &str = "\
+Serves Hugging Face sandbox protocol 3 inside a job.
+
+Usage: sbx-server [--allow-unconfined]
+
+  --allow-unconfined    Start a host even if Landlock is missing or too old
+
+Environment:
+  SBX_TOKEN             The job token (required)
+  SBX_BIND, SBX_PORT    Where to listen [default: 0.0.0.0, 8000]
+  SBX_HOST_MODE         1 for a pool's host; otherwise the job is one sandbox
+  SBX_CAPACITY          Sandboxes on a host [default: 64]
+  SBX_IDLE_TIMEOUT      Exit after this many idle seconds [default: never]
+  SBX_MAX_CONNECTIONS   [default: 512]
+  SBX_MIN_LANDLOCK_ABI  The oldest Landlock ABI that a host accepts [default: 6]";
+
+/// Whether a program that links the server was started, under this `argv[0]`, to act as it.
+pub fn is_server_role(name: &OsStr) -> bool {
+    name == SERVER_PROGRAM || name == zygote::PROGRAM
+}
+
+/// Must be called before any thread is started.
+pub fn main() -> ExitCode {
+    let args: Vec<OsString> = std::env::args_os().collect();
+    let args: Vec<&str> = args.iter().map(|arg| arg.to_str().unwrap_or("?")).collect();
+    let outcome = match args.as_slice() {
+        [zygote::PROGRAM] => zygote::main(),
+        [_] => serve(false),
+        [_, "--allow-unconfined"] => serve(true),
+        [_, "-h" | "--help"] => print(USAGE),
+        [_, "-V" | "--version"] => print(concat!("sbx-server ", env!("CARGO_PKG_VERSION"))),
+        _ => Err(io::Error::other("unexpected arguments; see --help")),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("sbx-server: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn print(text: &str) -> io::Result<()> {
+    io::Write::write_all(&mut io::stdout(), format!("{text}\n").as_bytes())
+}
+
+fn serve(allow_unconfined: bool) -> io::Result<()> {
+    let env = std::env::vars_os().map(|(name, value)| (to_text(name), to_text(value)));
+    let config = Config::from_env(env.collect()).map_err(io::Error::other)?;
+    rustix::thread::set_name(c"sbx-server")?;
+    // Dedicated commands share our uid. This keeps the token in /proc/<pid>/environ from them.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // As pid 1 we inherit orphans, and we never need a child's status.
+    sys::reap_children_automatically();
+    // Each sandbox and each command costs a few descriptors.
+    let open_files = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit { current: open_files.maximum, ..open_files },
+    )?;
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let listener = listen(config.address).doing(format!("listening on {}", config.address))?;
+        let machine = match config.host_mode {
+            true => LinuxMachine::host(config.min_landlock_abi, allow_unconfined).await?,
+            false => LinuxMachine::dedicated(open_files.current),
+        };
+        let seams = Seams {
+            machine: Arc::new(machine),
+            clock: Arc::new(SystemClock),
+            random: Arc::new(SystemRandom),
+        };
+        let server = Server::new(config, seams).await?;
+        eprintln!("sbx-server: listening on {}", listener.local_addr()?);
+        let stop = async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        // On a worker, so that accepting a connection does not have to wake one.
+        tokio::spawn(server.run(listener, stop)).await?;
+        Ok(())
+    });
+    // A file call that hangs must not keep the job alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    // A burst of creates overflows the default of 128, and a dropped SYN waits a second.
+    socket.listen(4096)
+}

@@ -1,0 +1,32 @@
+//! The port proxy. Each request comes through the router, so each is authorised.
+
+use std::num::NonZeroU16;
+
+use http::{Request, StatusCode, header};
+use sbx_io::Body;
+use sbx_protocol::TOKEN_HEADER;
+use sbx_protocol::json::Invalid;
+
+use super::Reply;
+use crate::error::ApiError;
+use crate::sandbox::Sandbox;
+
+pub async fn forward(
+    sandbox: &Sandbox,
+    port: &str,
+    path: &[&str],
+    mut request: Request<Body>,
+) -> Reply {
+    let not_a_port = |_| ApiError::not_found(format!("{port:?} is not a port from 1 to 65535"));
+    let port: NonZeroU16 = port.parse().map_err(not_a_port)?;
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    let target = format!("http://localhost:{port}/{}{query}", path.join("/"));
+    let target = target.parse().map_err(|error| Invalid::field("path", error))?;
+    request.headers_mut().remove(TOKEN_HEADER);
+    request.headers_mut().remove(header::AUTHORIZATION);
+    sbx_io::forward(&sandbox.ports, request, target, sandbox.activity.busy()).await.map_err(
+        |error| {
+            ApiError::new(StatusCode::BAD_GATEWAY, format!("port {port} did not answer: {error}"))
+        },
+    )
+}

@@ -1,0 +1,180 @@
+//! Processes, disk and confinement, as the server's logic sees them.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use sbx_io::{Clock, Dial, Random};
+use sbx_protocol::env::Env;
+use sbx_protocol::exec::StartFailure;
+use sbx_protocol::files::{Kind, Mode};
+use sbx_protocol::health::Landlock;
+use sbx_protocol::ids::{MemberId, ProcessId};
+use sbx_protocol::pool::MemberInfo;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub const SIGKILL: i32 = 9;
+
+/// Where a pooled sandbox keeps the sockets of the port proxy, relative to its home.
+pub const PROXY_DIR: &str = ".sbx/proxy";
+/// A pooled sandbox's `TMPDIR`, relative to its home.
+pub const TMP_DIR: &str = ".tmp";
+
+#[derive(Clone)]
+pub struct Seams {
+    pub machine: Arc<dyn Machine>,
+    pub clock: Arc<dyn Clock>,
+    pub random: Arc<dyn Random>,
+}
+
+#[async_trait]
+pub trait Machine: Send + Sync {
+    fn landlock(&self) -> Landlock;
+
+    /// The whole job, for a dedicated sandbox.
+    async fn whole(&self) -> io::Result<Arc<dyn Cell>>;
+
+    /// A confined part of the job, for a pooled sandbox. On failure nothing is left of it.
+    async fn confine(&self, id: &MemberId, quota: Quota)
+    -> io::Result<(Arc<dyn Cell>, MemberInfo)>;
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Quota {
+    pub processes: u32,
+    pub data_mb_per_process: Option<u32>,
+}
+
+/// Where one sandbox's processes and files live. Dialling it reaches a port that it serves.
+#[async_trait]
+pub trait Cell: Dial {
+    async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError>;
+
+    /// Signals the command's process group.
+    async fn signal(&self, command: ProcessId, signal: i32);
+
+    /// Kills the command and its descendants. Its exit is reported once they are all dead.
+    async fn kill(&self, command: ProcessId);
+
+    fn disk(&self) -> Arc<dyn Disk>;
+
+    /// Ends every process, and removes a pooled sandbox's home. `Ok` means that both are gone.
+    async fn destroy(&self) -> io::Result<()>;
+}
+
+/// Strings are [`sbx_protocol::os_text`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spawn {
+    pub id: ProcessId,
+    pub argv: Vec<String>,
+    pub env: Env,
+    /// Relative to the home in a pool.
+    pub cwd: Option<String>,
+    /// A stream without a pipe is `/dev/null`.
+    pub pipe_input: bool,
+    pub pipe_output: bool,
+}
+
+pub type InputPipe = Box<dyn AsyncWrite + Send + Unpin>;
+pub type OutputPipe = Box<dyn AsyncRead + Send + Unpin>;
+
+pub struct Child {
+    pub pid: u32,
+    pub stdin: Option<InputPipe>,
+    /// stdout and stderr.
+    pub output: Option<[OutputPipe; 2]>,
+    pub status: BoxFuture<'static, ExitStatus>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExitStatus {
+    Code(i32),
+    Signal(i32),
+}
+
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+pub enum SpawnError {
+    #[error("cannot run {program:?}: {cause}")]
+    Program { program: String, cause: String, failure: Option<StartFailure> },
+    #[error("cwd: cannot enter {cwd:?}: {cause}")]
+    Cwd { cwd: String, cause: String },
+    #[error("cannot start the command: {0}")]
+    Machine(String),
+}
+
+/// One sandbox's files. Calls may block, so they go through [`on_disk`].
+pub trait Disk: Send + Sync {
+    /// Whether calls must be kept off the async threads.
+    fn blocks(&self) -> bool;
+
+    fn open(&self, path: &Path) -> io::Result<OpenFile>;
+
+    fn write(&self, path: &Path, options: WriteOptions) -> io::Result<Arc<dyn FileWriter>>;
+
+    /// The first `limit` entries by name that come after `after`.
+    fn list(&self, path: &Path, after: Option<&OsStr>, limit: usize) -> io::Result<Listing>;
+
+    fn lstat(&self, path: &Path) -> io::Result<Metadata>;
+
+    fn remove(&self, path: &Path, recursive: bool) -> io::Result<()>;
+
+    fn make_dirs(&self, path: &Path) -> io::Result<()>;
+}
+
+pub async fn on_disk<T: Send + 'static>(
+    disk: &Arc<dyn Disk>,
+    work: impl FnOnce(&dyn Disk) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    if !disk.blocks() {
+        return work(&**disk);
+    }
+    let disk = disk.clone();
+    tokio::task::spawn_blocking(move || work(&*disk)).await?
+}
+
+pub struct OpenFile {
+    pub reader: Arc<dyn FileReader>,
+    /// 0 also for a file that is made as it is read, as in `/proc`.
+    pub size: u64,
+    /// Differs between a file and one that replaces it.
+    pub identity: u64,
+}
+
+pub trait FileReader: Send + Sync {
+    /// Fewer than `len` bytes only at the end of the file.
+    fn read_at(&self, offset: u64, len: usize) -> io::Result<Vec<u8>>;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct WriteOptions {
+    /// Change the file as bytes arrive. Otherwise a new one replaces it on `finish`, and nothing
+    /// changes if the writer is dropped first.
+    pub in_place: bool,
+    pub make_parents: bool,
+    /// By default the old file's, else 644.
+    pub mode: Option<Mode>,
+}
+
+pub trait FileWriter: Send + Sync {
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+
+    fn finish(&self, truncate_to: Option<u64>) -> io::Result<()>;
+}
+
+pub struct Listing {
+    pub entries: Vec<(OsString, Metadata)>,
+    /// Where the next page starts, if there is one.
+    pub next: Option<OsString>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Metadata {
+    pub kind: Kind,
+    pub size: u64,
+    pub mtime_ms: i64,
+    pub mode: Mode,
+}

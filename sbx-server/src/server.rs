@@ -1,0 +1,82 @@
+//! The server's life: serve until told to stop or until idle, then leave nothing running.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sbx_io::{Listener, ServeLimits};
+use sbx_protocol::limits;
+use tokio::time::Instant;
+
+use crate::config::Config;
+use crate::host::Host;
+use crate::routes;
+use crate::sandbox::Sandbox;
+use crate::seams::Seams;
+
+const IDLE_CHECK: Duration = Duration::from_secs(1);
+
+pub struct Server {
+    pub(crate) config: Config,
+    pub(crate) seams: Seams,
+    pub(crate) booted: Instant,
+    pub(crate) role: Role,
+}
+
+pub(crate) enum Role {
+    Dedicated(Arc<Sandbox>),
+    Host(Arc<Host>),
+}
+
+impl Server {
+    pub async fn new(config: Config, seams: Seams) -> io::Result<Arc<Self>> {
+        let role = if config.host_mode {
+            Role::Host(Host::new(seams.clone(), config.capacity))
+        } else {
+            let cell = seams.machine.whole().await?;
+            Role::Dedicated(Sandbox::new(&seams, cell, None, config.job_env.clone()))
+        };
+        Ok(Arc::new(Self { config, seams, booted: Instant::now(), role }))
+    }
+
+    pub async fn run(self: Arc<Self>, listener: impl Listener, stop: impl Future<Output = ()>) {
+        let limits = ServeLimits {
+            connections: self.config.max_connections,
+            header_bytes: limits::HEADER_BYTES,
+            idle: limits::CONNECTION_IDLE,
+        };
+        let server = self.clone();
+        let handle = move |request| routes::handle(server.clone(), request);
+        tokio::select! {
+            biased;
+            () = stop => {}
+            () = self.until_idle() => {}
+            never = sbx_io::serve(&listener, limits, handle) => match never {},
+        }
+        drop(listener);
+        match &self.role {
+            Role::Host(host) => host.close().await,
+            Role::Dedicated(sandbox) => {
+                if let Err(error) = sandbox.cell.destroy().await {
+                    eprintln!("sbx-server: {error}");
+                }
+            }
+        }
+    }
+
+    async fn until_idle(&self) {
+        loop {
+            tokio::time::sleep(IDLE_CHECK).await;
+            let idle = match &self.role {
+                Role::Host(host) => host.sweep(self.config.idle_timeout),
+                Role::Dedicated(sandbox) => {
+                    sandbox.uploads.drop_abandoned();
+                    sandbox.activity.expired(self.config.idle_timeout)
+                }
+            };
+            if idle {
+                return;
+            }
+        }
+    }
+}
