@@ -1,0 +1,133 @@
+//! What a sandbox does, whatever is behind the seams. It runs against the fakes here and against
+//! the real kernel in `sbx-cli`, which keeps the two alike.
+
+use std::time::Duration;
+
+use sbx_client::{Client, Command, Error, Kind, Mode, OutputEvent, Sandbox, StartFailure};
+
+/// Panics at the first difference. The sandbox is killed at the end.
+pub async fn check(client: &Client, sandbox: Sandbox) -> Result<(), Error> {
+    commands(&sandbox).await?;
+    processes(&sandbox).await?;
+    files(&sandbox).await?;
+    refused_file_requests(&sandbox).await?;
+    lifecycle(client, sandbox).await
+}
+
+async fn commands(sandbox: &Sandbox) -> Result<(), Error> {
+    let output =
+        sandbox.run(Command::shell("echo $A; echo oops >&2; exit 3").env("A", "hi")).await?;
+    assert_eq!((&*output.stdout, &*output.stderr), (&b"hi\n"[..], &b"oops\n"[..]));
+    assert_eq!((output.exit.exit_code, output.exit.signal), (Some(3), None));
+
+    let numbers: String = (1..=50_000).map(|n| format!("{n}\n")).collect();
+    assert!(sandbox.run(Command::new(["seq", "50000"])).await?.stdout == numbers.as_bytes());
+    assert!(sandbox.run(Command::new(["cat"]).stdin(&numbers)).await?.stdout == numbers.as_bytes());
+    assert_eq!(sandbox.run(Command::new(["cat"])).await?.stdout, b"");
+
+    let cat = sandbox.start(Command::new(["cat"]).open_stdin()).await?;
+    assert!(cat.process()?.write_stdin(&b"a\xff\0b"[..]).await?);
+    cat.process()?.close_stdin().await?;
+    assert_eq!(cat.collect().await?.stdout, b"a\xff\0b");
+
+    let late =
+        sandbox.run(Command::shell("echo one; sleep 300").timeout(Duration::from_secs(1))).await?;
+    assert_eq!(
+        (&*late.stdout, late.exit.timed_out, late.exit.signal),
+        (&b"one\n"[..], true, Some(9))
+    );
+
+    let missing = sandbox.run(Command::new(["no-such-program"])).await;
+    assert!(
+        matches!(missing, Err(Error::CannotRun { failure: StartFailure::NotFound, .. })),
+        "{missing:?}"
+    );
+    let nowhere = sandbox.run(Command::shell("exit 0").cwd("no-such-dir")).await;
+    assert!(
+        matches!(&nowhere, Err(Error::Invalid(text)) if text.contains("no-such-dir")),
+        "{nowhere:?}"
+    );
+    Ok(())
+}
+
+async fn processes(sandbox: &Sandbox) -> Result<(), Error> {
+    let started = sandbox.spawn(Command::new(["sleep", "300"]).tag("nap")).await?;
+    let listed = sandbox.processes().await?;
+    let seen: Vec<_> = listed.iter().map(|p| (p.id, p.pid, p.running, p.tag.as_deref())).collect();
+    assert_eq!(seen, [(started.id, started.pid, true, Some("nap"))]);
+    assert!(sandbox.process(started.id).kill().await?);
+    assert!(!sandbox.process(started.id).kill().await?);
+    assert_eq!(sandbox.processes().await?, []);
+
+    let mut sleeper = sandbox.start(Command::new(["sleep", "300"])).await?;
+    assert!(sleeper.process()?.signal(15).await?);
+    assert!(
+        matches!(sleeper.next().await?, OutputEvent::Exit(exit) if exit.signal == Some(15) && !exit.timed_out)
+    );
+
+    sandbox.spawn(Command::shell("exit 7")).await?;
+    while sandbox.processes().await?[0].running {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    assert_eq!(sandbox.processes().await?[0].exit_code, Some(7));
+    Ok(())
+}
+
+async fn files(sandbox: &Sandbox) -> Result<(), Error> {
+    let files = sandbox.files();
+    files.upload("work/a/one", &b"a long first draft"[..], Some(Mode::new(0o750))).await?;
+    files.write("work/a/one", "final").await?;
+    let entry = files.stat("work/a/one").await?;
+    assert_eq!(
+        (&*entry.name, entry.kind, entry.size, entry.mode),
+        ("one", Kind::File, 5, Mode::new(0o750))
+    );
+    assert_eq!(sandbox.run(Command::new(["cat", "one"]).cwd("work/a")).await?.stdout, b"final");
+
+    // Nothing, exactly two ranges, and two ranges and a bit.
+    for size in [0, 8 << 20, (8 << 20) + 5] {
+        let content: Vec<u8> = (0..=250).cycle().take(size).collect();
+        files.write("work/b", &content).await?;
+        assert!(files.read("work/b").await? == content, "{size} bytes came back changed");
+    }
+    files.mkdir("work/c/d").await?;
+    files.mkdir("work/c/d").await?;
+    let listed: Vec<_> =
+        files.list("work").await?.into_iter().map(|entry| (entry.name, entry.kind)).collect();
+    assert_eq!(
+        listed,
+        [("a".into(), Kind::Dir), ("b".into(), Kind::File), ("c".into(), Kind::Dir)]
+    );
+
+    files.delete("work/c", true).await?;
+    assert!(!files.exists("work/c/d").await? && !files.exists("work/b/below-a-file").await?);
+    Ok(())
+}
+
+async fn refused_file_requests(sandbox: &Sandbox) -> Result<(), Error> {
+    let files = sandbox.files();
+    files.write("kept/file", "kept").await?;
+    assert!(matches!(files.read("kept/none").await, Err(Error::FileNotFound(_))));
+    assert!(matches!(files.delete("kept/none", false).await, Err(Error::FileNotFound(_))));
+    assert!(matches!(files.read("kept").await, Err(Error::Invalid(_))));
+    assert!(matches!(files.write("kept", "x").await, Err(Error::Invalid(_))));
+    assert!(matches!(files.list("kept/file").await, Err(Error::Invalid(_))));
+    assert!(matches!(files.mkdir("kept/file").await, Err(Error::Invalid(_))));
+    assert!(matches!(files.delete("kept", false).await, Err(Error::Invalid(_))));
+    assert_eq!(files.read("kept/file").await?, b"kept");
+    Ok(())
+}
+
+async fn lifecycle(client: &Client, sandbox: Sandbox) -> Result<(), Error> {
+    let is_listed =
+        async || Ok::<_, Error>(Sandbox::list(client).await?.iter().any(|s| s.id == *sandbox.id()));
+    assert!(is_listed().await?);
+    let again = Sandbox::connect(client, sandbox.id()).await?;
+    assert_eq!(again.files().read("kept/file").await?, b"kept");
+
+    again.kill().await?;
+    assert!(!is_listed().await?);
+    assert!(matches!(sandbox.run(Command::shell("exit 0")).await, Err(Error::SandboxGone(_))));
+    assert!(matches!(Sandbox::connect(client, sandbox.id()).await, Err(Error::SandboxGone(_))));
+    sandbox.kill().await
+}

@@ -1,0 +1,111 @@
+//! The real client, Jobs proxy and server, together on a simulated network.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use sbx_client::{
+    Command, Error, MemberOptions, PoolOptions, Sandbox, SandboxOptions, SandboxPool,
+};
+use sbx_protocol::jobs::Stage;
+use sbx_sim::{World, contract};
+use tokio::time::sleep;
+
+fn stages(world: &World) -> Vec<Stage> {
+    world.jobs().iter().map(|job| job.status.stage).collect()
+}
+
+#[test]
+fn a_dedicated_sandbox_keeps_the_contract() -> turmoil::Result {
+    let mut world = World::new(1);
+    world.client("client", async |client| {
+        let sandbox = Sandbox::create(&client, SandboxOptions::default()).await?;
+        Ok(contract::check(&client, sandbox).await?)
+    });
+    world.run()?;
+    assert_eq!(stages(&world), [Stage::Canceled]);
+    Ok(())
+}
+
+#[test]
+fn a_pooled_sandbox_keeps_the_contract() -> turmoil::Result {
+    let mut world = World::new(2);
+    world.client("client", async |client| {
+        let pool = SandboxPool::create(&client, PoolOptions::default(), 1).await?;
+        Ok(contract::check(&client, pool.sandbox(MemberOptions::default()).await?).await?)
+    });
+    world.run()?;
+    assert_eq!(stages(&world), [Stage::Running]);
+    Ok(())
+}
+
+#[test]
+fn a_silent_command_outlasts_the_read_and_idle_timeouts() -> turmoil::Result {
+    let mut world = World::new(3);
+    world.client("client", async |client| {
+        let sandbox = Sandbox::create(&client, SandboxOptions::default()).await?;
+        assert_eq!(sandbox.run(Command::shell("sleep 700; echo done")).await?.stdout, b"done\n");
+        sleep(Duration::from_secs(595)).await;
+        assert_eq!(Sandbox::list(&client).await?.len(), 1);
+        sleep(Duration::from_secs(10)).await;
+        Ok(())
+    });
+    world.run()?;
+    assert_eq!(stages(&world), [Stage::Completed]);
+    Ok(())
+}
+
+#[test]
+fn a_host_evicts_only_idle_sandboxes_and_exits_once_empty() -> turmoil::Result {
+    let mut world = World::new(4);
+    world.client("client", async |client| {
+        let pool = SandboxPool::create(&client, PoolOptions::default(), 1).await?;
+        let options =
+            MemberOptions { idle_timeout: Some(Duration::from_secs(30)), ..Default::default() };
+        let (idle, busy) = (pool.sandbox(options.clone()).await?, pool.sandbox(options).await?);
+        busy.spawn(Command::shell("sleep 100")).await?;
+        sleep(Duration::from_secs(60)).await;
+        assert!(matches!(idle.processes().await, Err(Error::SandboxGone(_))));
+        assert!(busy.processes().await?[0].running);
+        // The command ends at 100 s, its sandbox at 130 s and the host at 730 s.
+        sleep(Duration::from_secs(660)).await;
+        assert_eq!(
+            (Sandbox::list(&client).await?.len(), SandboxPool::list(&client).await?.len()),
+            (0, 1)
+        );
+        sleep(Duration::from_secs(20)).await;
+        Ok(())
+    });
+    world.run()?;
+    assert_eq!(stages(&world), [Stage::Completed]);
+    Ok(())
+}
+
+#[test]
+fn a_burst_overflows_to_new_hosts_up_to_the_limit() -> turmoil::Result {
+    let mut world = World::new(5);
+    world.client("client", async |client| {
+        let options = PoolOptions { per_host: 4, max_hosts: Some(3), ..Default::default() };
+        let pool = SandboxPool::create(&client, options, 1).await?;
+        try_join_all((0..12).map(|_| pool.sandbox(MemberOptions::default()))).await?;
+        let refused = pool.sandbox(MemberOptions::default()).await;
+        assert!(matches!(refused, Err(Error::PoolFull { max_hosts: 3, .. })), "{refused:?}");
+        Ok(())
+    });
+    world.run()?;
+    assert_eq!(stages(&world), [Stage::Running; 3]);
+    Ok(())
+}
+
+#[test]
+fn a_job_that_is_too_slow_to_start_is_cancelled() -> turmoil::Result {
+    let mut world = World::new(6);
+    world.client("client", async |client| {
+        let mut options = SandboxOptions::default();
+        options.job.start_timeout = Duration::from_secs(2);
+        assert!(matches!(Sandbox::create(&client, options).await, Err(Error::StartFailed { .. })));
+        Ok(())
+    });
+    world.run()?;
+    assert_eq!(stages(&world), [Stage::Canceled]);
+    Ok(())
+}
