@@ -69,7 +69,7 @@ impl From<SpawnError> for ApiError {
                 Self { start_failure: failure, ..Self::new(StatusCode::BAD_REQUEST, error) }
             }
             SpawnError::Cwd { .. } => Self::new(StatusCode::BAD_REQUEST, error),
-            SpawnError::Machine(_) => Self::internal(error),
+            SpawnError::Machine(_) | SpawnError::Lost(_) => Self::internal(error),
         }
     }
 }

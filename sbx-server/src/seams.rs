@@ -104,6 +104,8 @@ pub enum SpawnError {
     Cwd { cwd: String, cause: String },
     #[error("cannot start the command: {0}")]
     Machine(String),
+    #[error("the sandbox's supervisor {0}; the command may have begun, and does not run on")]
+    Lost(String),
 }
 
 /// One sandbox's files. Calls may block, so they go through [`on_disk`].

@@ -77,8 +77,8 @@ impl Link {
         let error = match timeout(PATIENCE, asked).await {
             Ok(Some(Ok(child))) => return Ok(child),
             Ok(Some(Err(error))) => error,
-            Ok(None) => SpawnError::Machine("the sandbox's supervisor has ended".into()),
-            Err(_) => SpawnError::Machine("the sandbox's supervisor does not answer".into()),
+            Ok(None) => SpawnError::Lost("was killed".into()),
+            Err(_) => SpawnError::Lost("does not answer".into()),
         };
         // Should it have started after all, nobody would know of it.
         let _ = self.requests.try_send(Some(Request::Kill(id)));

@@ -1,0 +1,127 @@
+//! Every server operation, dedicated beside pooled. The host has 50 other, busy sandboxes.
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+mod floor;
+mod wire;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use criterion::Criterion;
+use serde_json::json;
+
+use crate::wire::Target;
+
+/// Answers one request a connection, as cheaply as Python can.
+const WEB_SERVER: &str = r#"
+import os, socket
+directory = os.environ.get("SBX_PROXY_DIR")
+server = socket.socket(socket.AF_UNIX if directory else socket.AF_INET)
+server.bind(f"{directory}/8080.sock" if directory else ("127.0.0.1", 8080))
+server.listen()
+open("serving", "w")
+while True:
+    with server.accept()[0] as caller:
+        caller.recv(65536)
+        caller.send(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok")
+"#;
+
+struct Modes<'a> {
+    criterion: &'a mut Criterion,
+    sandboxes: [(&'static str, Target); 2],
+}
+
+impl Modes<'_> {
+    fn prepare(&self, work: impl Fn(&Target)) {
+        self.sandboxes.iter().for_each(|(_, sandbox)| work(sandbox));
+    }
+
+    fn bench<T>(&mut self, name: &str, work: impl Fn(&Target) -> T) {
+        let mut group = self.criterion.benchmark_group(name);
+        for (mode, sandbox) in &self.sandboxes {
+            group.bench_function(*mode, |b| b.iter(|| work(sandbox)));
+        }
+    }
+}
+
+fn start(sandbox: &Target, request: serde_json::Value) -> String {
+    format!("/processes/{}", sandbox.json("POST", "/processes", request)["id"].as_str().unwrap())
+}
+
+fn commands(modes: &mut Modes<'_>) {
+    modes.bench("exec", |sandbox| sandbox.exec(floor::TRUE));
+    modes.prepare(|sandbox| sandbox.sh("seq 10000000 | head -c 64M >text"));
+    for encoding in ["text", "base64"] {
+        let request = json!({"cmd": ["cat", "text"], "encoding": encoding}).to_string();
+        modes.bench(&format!("stdout 64 MiB {encoding}"), |sandbox| sandbox.exec(request.clone()));
+    }
+    let sleeper = json!({"cmd": ["sleep", "3600"]});
+    modes.bench("spawn and kill", |sandbox| {
+        sandbox.send("DELETE", &start(sandbox, sleeper.clone()), "")
+    });
+    modes.bench("spawn and signal", |sandbox| {
+        sandbox.send("POST", &format!("{}/signal?signal=15", start(sandbox, sleeper.clone())), "")
+    });
+    let input = Bytes::from(vec![b'x'; 1 << 20]);
+    modes.bench("spawn and stdin 1 MiB", |sandbox| {
+        let process = start(sandbox, json!({"cmd": ["cat"], "open_stdin": true}));
+        sandbox.send("POST", &format!("{process}/stdin?close=1"), input.clone())
+    });
+    modes.bench("list processes", |sandbox| sandbox.send("GET", "/processes", ""));
+}
+
+fn files(modes: &mut Modes<'_>) {
+    for (name, size) in [("4 KiB", 4 << 10), ("64 MiB", 64 << 20)] {
+        let content = Bytes::from(vec![b'x'; size]);
+        let write =
+            |sandbox: &Target| drop(sandbox.send("PUT", "/files/write?path=f", content.clone()));
+        modes.prepare(write);
+        modes.bench(&format!("write {name}"), write);
+        modes.bench(&format!("read {name}"), |sandbox| {
+            sandbox.send("GET", "/files/read?path=f", "")
+        });
+    }
+    let range = Bytes::from(vec![b'x'; 4 << 20]);
+    modes.bench("staged upload 4 MiB", |sandbox| {
+        let upload = sandbox.json("POST", "/files/uploads?path=f", json!({}));
+        let route = format!("/files/uploads/{}", upload["id"].as_str().unwrap());
+        sandbox.send("PUT", &route, range.clone());
+        sandbox.send("POST", &route, "")
+    });
+    modes.prepare(|sandbox| sandbox.sh("mkdir d; cd d; touch $(seq 300)"));
+    modes.bench("stat", |sandbox| sandbox.send("GET", "/files/stat?path=f", ""));
+    modes.bench("list 300 files", |sandbox| sandbox.send("GET", "/files/list?path=d", ""));
+    modes.bench("mkdir and delete", |sandbox| {
+        sandbox.send("POST", "/files/mkdir?path=e", "");
+        sandbox.send("DELETE", "/files/delete?path=e", "")
+    });
+}
+
+fn main() {
+    let mut criterion = Criterion::default()
+        .sample_size(20)
+        .warm_up_time(Duration::from_millis(500))
+        .measurement_time(Duration::from_secs(2))
+        .configure_from_args();
+    let host = Target::busy_host(50);
+    let pooled = host.create();
+    floor::bench(&mut criterion, &pooled);
+    criterion.bench_function("create, exec and delete/pooled", |b| {
+        b.iter(|| {
+            let sandbox = host.create();
+            sandbox.exec(floor::TRUE);
+            sandbox.send("DELETE", "", "")
+        });
+    });
+
+    let sandboxes = [("dedicated", Target::dedicated()), ("pooled", pooled)];
+    let mut modes = Modes { criterion: &mut criterion, sandboxes };
+    commands(&mut modes);
+    files(&mut modes);
+    modes.prepare(|sandbox| {
+        start(sandbox, json!({"cmd": ["python3", "-c", WEB_SERVER]}));
+        sandbox.sh("until [ -e serving ]; do sleep 0.01; done");
+    });
+    modes.bench("proxied request", |sandbox| sandbox.send("GET", "/proxy/8080/", ""));
+    criterion.final_summary();
+}

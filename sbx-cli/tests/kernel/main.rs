@@ -1,0 +1,19 @@
+//! The shipped `sbx` on the real kernel. Every server runs in a local job, so in namespaces of its
+//! own. These tests need root: run them with `just test`.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[macro_use]
+mod support;
+
+mod backend;
+mod cli;
+mod commands;
+mod confinement;
+mod files;
+mod host;
+mod library;
+mod lifecycle;
+mod local_jobs;
+mod proxy;
+mod refusals;
+mod wire_format;

@@ -1,0 +1,102 @@
+//! A user with `sbx` on their `PATH` and a local backend of their own.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::SBX;
+
+pub const NOBODY: u32 = 65_534;
+
+pub struct User {
+    home: TempDir,
+    uid: u32,
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl User {
+    pub fn root() -> Self {
+        Self::new(0)
+    }
+
+    pub fn new(uid: u32) -> Self {
+        let home =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+        chown(home.path(), Some(uid), Some(uid)).expect("these tests need root");
+        let user = Self { home, uid };
+        fs::create_dir(user.path("bin")).unwrap();
+        // Not copied by us: a thread that forks meanwhile would hold it open for writing.
+        assert!(Command::new("install").arg(SBX).arg(user.path("bin")).status().unwrap().success());
+        user
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    pub fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("/bin/bash");
+        command
+            .args(["-euo", "pipefail", "-c", script])
+            .current_dir(self.home.path())
+            .stdin(Stdio::null());
+        command.uid(self.uid).gid(self.uid).env_clear().env("HOME", self.home.path());
+        command.env("HF_ENDPOINT", "http://127.0.0.1:1");
+        command
+            .env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.path("bin").display()));
+        command
+    }
+
+    pub fn try_sh(&self, script: &str) -> Finished {
+        let output = self.command(script).output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Finished {
+            code: output.status.code().unwrap(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    /// The trimmed output of a script that must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let finished = self.try_sh(script);
+        assert_eq!(finished.code, 0, "{script}\n{}{}", finished.stdout, finished.stderr);
+        finished.stdout.trim().to_owned()
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, script: &str, code: i32, cause: &str) {
+        let failed = self.try_sh(script);
+        assert_eq!(
+            (failed.code, failed.stderr.lines().count(), &*failed.stdout),
+            (code, 1, ""),
+            "{script}: {failed:?}"
+        );
+        assert!(failed.stderr.contains(cause), "{script}: {failed:?} does not name {cause:?}");
+    }
+
+    pub fn backend(&self) -> sbx_client::LocalBackend {
+        sbx_client::LocalBackend::at(self.path(".local/state/sbx")).unwrap()
+    }
+
+    pub fn client(&self) -> sbx_client::Client {
+        self.backend().start(SBX).unwrap()
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        let _ = self.command("sbx local stop").output();
+    }
+}
