@@ -61,6 +61,7 @@ fn a_job_has_only_the_privileges_of_an_hf_job() {
 fn online(script: &str) -> String {
     let user = User::root();
     std::fs::write(user.path("network.sh"), include_str!("support/network.sh")).unwrap();
+    std::fs::write(user.path("stray.py"), include_str!("support/stray_packets.py")).unwrap();
     std::fs::write(user.path("script"), script).unwrap();
     user.sh("unshare --mount --net --pid --fork --mount-proc bash network.sh bash -eu script 2>&1")
 }
@@ -84,4 +85,13 @@ fn without_pasta_a_job_has_no_network_and_sbx_says_so() {
         said,
         "sbx: the sandbox has no network: `pasta` is not installed (Debian: passt)\n7"
     );
+}
+
+#[test]
+fn packets_forced_out_of_a_job_do_not_reach_the_machines_loopback() {
+    // The wait lets the job's IPv6 address settle; the request shows that pasta has caught up.
+    let script = "python3 stray.py listen & until [ -e listening ]; do sleep 0.02; done
+        sbx run -- sh -c 'sleep 2.5; python3 - send; curl -s 192.0.2.1:8080' <stray.py
+        printf machine >/dev/udp/127.0.0.1/9999; printf end >/dev/udp/127.0.0.1/9999; wait";
+    assert_eq!(online(script), "outside\nmachine");
 }

@@ -18,8 +18,8 @@ use sbx_protocol::env::Env;
 use sbx_protocol::ids::JobId;
 use serde::{Deserialize, Serialize};
 
-use super::network::{Network, Pasta, Resolver};
-use super::{IdMap, init, sys};
+use super::network::{INTERFACE, Network, Pasta, Resolver};
+use super::{IdMap, init, loopback_guard, sys};
 
 /// The `argv[0]` under which a program is asked to call [`keeper_main`].
 pub const KEEPER_PROGRAM: &str = "sbx-keeper";
@@ -100,6 +100,9 @@ fn build(inbox: &mut Inbox) -> io::Result<Job> {
     let namespaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::NETWORK;
     rustix::thread::move_into_thread_name_spaces(init.pidfd.as_fd(), namespaces)
         .doing("entering the job's network")?;
+    if pasta.is_some() {
+        loopback_guard::install(INTERFACE).doing("closing the way to the machine's loopback")?;
+    }
     fd_passing::send(&to_init, &(), &[])?;
     fd_passing::send(stdin(), &Ready::Ok(network), &[])?;
     Ok(Job { init, _pasta: pasta })

@@ -13,6 +13,7 @@ mod id_map;
 mod init;
 mod keeper;
 mod launcher;
+mod loopback_guard;
 mod network;
 mod privileges;
 mod root;

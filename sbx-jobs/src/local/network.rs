@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::sys;
 
+pub const INTERFACE: &str = "eth0";
 const START_WAIT: Duration = Duration::from_secs(5);
 /// Where the job sends DNS queries for a resolver on the machine's loopback.
 const DNS_RELAY: &str = "169.254.1.1";
@@ -83,6 +84,7 @@ impl Pasta {
             "--udp-ns",
             "none",
         ]);
+        command.args(["--ns-ifname", INTERFACE]);
         if resolver.is_relayed {
             command.args(["--dns-forward", DNS_RELAY]);
         }

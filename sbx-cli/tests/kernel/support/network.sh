@@ -16,6 +16,8 @@ ip link add eth0 type veth peer name eth0 netns $outside
 ip address add 192.0.2.2/24 dev eth0
 ip link set eth0 up
 ip route add default via 192.0.2.1
+ip address add 2001:db8::2/64 dev eth0 nodad
+ip route add default via 2001:db8::1
 nsenter --target $outside --net bash -c \
     'ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up; serve 192.0.2.1 outside' &
 serve 127.0.0.1 machine &
