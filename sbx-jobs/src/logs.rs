@@ -36,12 +36,8 @@ impl Logs {
     }
 
     pub fn push(&self, line: impl Into<String>) {
-        let mut event = b"data: ".to_vec();
-        json::write(
-            &mut event,
-            &LogLine { data: line.into(), timestamp: Timestamp(self.clock.now()) },
-        );
-        event.extend_from_slice(b"\n\n");
+        let line = LogLine { data: line.into(), timestamp: Timestamp(self.clock.now()) };
+        let event = [b"data: ", &json::to_line(&line)[..], b"\n"].concat();
         self.kept.send_modify(|kept| {
             kept.bytes += event.len();
             kept.events.push_back(event.into());

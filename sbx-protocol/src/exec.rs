@@ -125,7 +125,7 @@ impl ExecRequest {
 }
 
 /// The failures to start that a shell reports as exit codes 127 and 126.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StartFailure {
     NotFound,
     NotExecutable,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not a {kind}: expected {expected}")]
@@ -115,8 +115,7 @@ impl fmt::Display for SandboxId {
 }
 
 /// A command of one sandbox, written `p-<n>`. Unlike a pid, it is never reused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId(pub u64);
 
 impl FromStr for ProcessId {
@@ -138,17 +137,18 @@ impl fmt::Display for ProcessId {
     }
 }
 
-impl TryFrom<String> for ProcessId {
-    type Error = InvalidId;
-
-    fn try_from(text: String) -> Result<Self, InvalidId> {
-        text.parse()
+impl Serialize for ProcessId {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        if out.is_human_readable() { out.collect_str(self) } else { out.serialize_u64(self.0) }
     }
 }
 
-impl From<ProcessId> for String {
-    fn from(id: ProcessId) -> Self {
-        id.to_string()
+impl<'de> Deserialize<'de> for ProcessId {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        match input.is_human_readable() {
+            true => String::deserialize(input)?.parse().map_err(serde::de::Error::custom),
+            false => u64::deserialize(input).map(Self),
+        }
     }
 }
 

@@ -1,7 +1,5 @@
 //! JSON in and out: errors that name the field, and lines that every client can split.
 
-use std::io;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -41,49 +39,29 @@ pub fn parse_object<T: DeserializeOwned>(body: &[u8]) -> Result<T, Invalid> {
     Ok(value)
 }
 
-/// Appends `value` as JSON that holds no Unicode line break.
-pub fn write(out: &mut Vec<u8>, value: &impl Serialize) {
-    let mut json = serde_json::Serializer::with_formatter(out, EscapeLineBreaks);
-    #[expect(
-        clippy::expect_used,
-        reason = "wire types have string keys, and a Vec takes any write"
-    )]
-    value.serialize(&mut json).expect("a wire type serialises");
-}
-
-pub fn to_vec(value: &impl Serialize) -> Vec<u8> {
-    let mut out = Vec::with_capacity(128);
-    write(&mut out, value);
-    out
-}
-
-pub fn to_line(value: &impl Serialize) -> Vec<u8> {
-    let mut out = to_vec(value);
-    out.push(b'\n');
-    out
-}
-
 /// The stock client splits streams with Python's `splitlines`, which also breaks at these three.
-struct EscapeLineBreaks;
-
 const LINE_BREAKS: [(&str, &str); 3] =
     [("\u{85}", "\\u0085"), ("\u{2028}", "\\u2028"), ("\u{2029}", "\\u2029")];
 
-impl serde_json::ser::Formatter for EscapeLineBreaks {
-    fn write_string_fragment<W>(&mut self, out: &mut W, fragment: &str) -> io::Result<()>
-    where
-        W: ?Sized + io::Write,
-    {
-        let bytes = fragment.as_bytes();
-        let mut written = 0;
-        for at in memchr::memchr2_iter(0xC2, 0xE2, bytes) {
-            let found = LINE_BREAKS.iter().find(|(raw, _)| bytes[at..].starts_with(raw.as_bytes()));
-            if let Some((raw, escaped)) = found {
-                out.write_all(&bytes[written..at])?;
-                out.write_all(escaped.as_bytes())?;
-                written = at + raw.len();
-            }
+/// JSON that holds no Unicode line break.
+pub fn to_vec(value: &impl Serialize) -> Vec<u8> {
+    #[expect(clippy::expect_used, reason = "wire types have only string keys")]
+    let json = serde_json::to_vec(value).expect("a wire type serialises");
+    let (mut escaped, mut copied) = (Vec::new(), 0);
+    for at in memchr::memchr2_iter(0xC2, 0xE2, &json) {
+        if let Some((raw, escape)) =
+            LINE_BREAKS.iter().find(|(raw, _)| json[at..].starts_with(raw.as_bytes()))
+        {
+            escaped.extend_from_slice(&json[copied..at]);
+            escaped.extend_from_slice(escape.as_bytes());
+            copied = at + raw.len();
         }
-        out.write_all(&bytes[written..])
     }
+    if copied == 0 { json } else { [&escaped, &json[copied..]].concat() }
+}
+
+pub fn to_line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = to_vec(value);
+    line.push(b'\n');
+    line
 }

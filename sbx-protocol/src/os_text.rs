@@ -25,6 +25,10 @@ pub fn encode(bytes: &[u8]) -> String {
 }
 
 pub fn decode(text: &str) -> Vec<u8> {
+    // Every stand-in begins with this byte.
+    if !text.as_bytes().contains(&0xF4) {
+        return text.into();
+    }
     let mut bytes = Vec::with_capacity(text.len());
     for c in text.chars() {
         match stray_byte(c) {

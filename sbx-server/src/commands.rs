@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::StatusCode;
 use sbx_io::{Clock, lock};
@@ -149,7 +150,11 @@ pub async fn start(
     let id = sandbox.commands.admit()?;
     let (started, outcome) = oneshot::channel();
     // In a task of its own, so that a caller who disconnects cannot orphan it half started.
-    tokio::spawn(run(sandbox.clone(), id, request, sink, started));
+    // Its first step is taken here, so that the command is on its way before that task is.
+    let mut task = Box::pin(run(sandbox.clone(), id, request, sink, started));
+    if task.as_mut().now_or_never().is_none() {
+        tokio::spawn(task);
+    }
     outcome.await.map_err(|_| ApiError::internal("the server is shutting down"))?
 }
 
@@ -176,7 +181,9 @@ async fn run(
     let began = Instant::now();
     let time_limit = request.time_limit();
     let mut env = sandbox.env.clone();
-    env.extend(std::mem::take(&mut request.env));
+    if !request.env.is_empty() {
+        Arc::make_mut(&mut env).append(&mut request.env);
+    }
     let spawn = Spawn {
         id,
         argv: request.cmd.argv(),

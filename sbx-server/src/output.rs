@@ -57,7 +57,8 @@ impl EventSink {
 /// would kill them.
 pub async fn relay(command: &Command, [stdout, stderr]: [OutputPipe; 2], sink: EventSink) {
     let source = |pipe, event| Source {
-        pipe: Some(pipe),
+        pipe,
+        is_open: true,
         event,
         encoder: ChunkEncoder::new(sink.encoding),
         bytes_since_exit: 0,
@@ -65,22 +66,24 @@ pub async fn relay(command: &Command, [stdout, stderr]: [OutputPipe; 2], sink: E
     let mut sources = [source(stdout, Event::Stdout as _), source(stderr, Event::Stderr as _)];
     let delivered = send_events(command, &mut sources, &sink).await.is_ok();
     drop(sink);
+    // Closing pipes takes a while. The exit goes out first.
+    tokio::task::yield_now().await;
     let detach = async {
         if !delivered {
             command.detach().await;
         }
     };
-    let [stdout, stderr] = sources.map(|source| async {
-        if let Some(mut pipe) = source.pipe {
-            let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
+    let [stdout, stderr] = sources.map(|mut source| async move {
+        if source.is_open {
+            let _ = tokio::io::copy(&mut source.pipe, &mut tokio::io::sink()).await;
         }
     });
     tokio::join!(detach, stdout, stderr);
 }
 
 struct Source {
-    /// `None` once it has ended.
-    pipe: Option<OutputPipe>,
+    pipe: OutputPipe,
+    is_open: bool,
     event: fn(Chunk) -> Event,
     encoder: ChunkEncoder,
     bytes_since_exit: usize,
@@ -89,15 +92,13 @@ struct Source {
 impl Source {
     /// Whether it may still hold something that was written before the exit.
     fn is_owed(&self) -> bool {
-        self.pipe.is_some() && self.bytes_since_exit < PIPE_BYTES
+        self.is_open && self.bytes_since_exit < PIPE_BYTES
     }
 
     fn poll_read(&mut self, context: &mut Context<'_>, read: &mut Vec<u8>) -> Poll<()> {
-        let Some(pipe) = &mut self.pipe else { return Poll::Pending };
-        if !matches!(std::task::ready!(pin!(pipe.read_buf(read)).poll(context)), Ok(1..)) {
-            self.pipe = None;
-        }
-        Poll::Ready(())
+        pin!(self.pipe.read_buf(read))
+            .poll(context)
+            .map(|len| self.is_open = matches!(len, Ok(1..)))
     }
 }
 
@@ -117,7 +118,7 @@ async fn send_events(
     let mut first = 0;
     let exit = loop {
         let grace_over = exit.is_some() && timer.deadline() <= Instant::now();
-        let wanted = |source: &Source| source.pipe.is_some() && (!grace_over || source.is_owed());
+        let wanted = |source: &Source| source.is_open && (!grace_over || source.is_owed());
         if let Some(exit) = exit.filter(|_| !sources.iter().any(wanted)) {
             break exit;
         }

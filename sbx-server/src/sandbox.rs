@@ -16,7 +16,7 @@ pub struct Sandbox {
     /// In a pool, the root of the file API.
     pub home: Option<PathBuf>,
     /// What every command starts with.
-    pub env: Env,
+    pub env: Arc<Env>,
     pub activity: Activity,
     pub commands: Commands,
     pub uploads: Uploads,
@@ -30,7 +30,7 @@ impl Sandbox {
             ports: HttpClient::new(cell.clone(), 0),
             cell,
             home,
-            env,
+            env: Arc::new(env),
             activity: Activity::new(),
             commands: Commands::new(seams.clock.clone()),
             uploads: Uploads::new(seams.random.clone()),

@@ -67,11 +67,11 @@ pub trait Cell: Dial {
 }
 
 /// Strings are [`sbx_protocol::os_text`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Spawn {
     pub id: ProcessId,
     pub argv: Vec<String>,
-    pub env: Env,
+    pub env: Arc<Env>,
     /// Relative to the home in a pool.
     pub cwd: Option<String>,
     /// A stream without a pipe is `/dev/null`.
@@ -96,7 +96,7 @@ pub enum ExitStatus {
     Signal(i32),
 }
 
-#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+#[derive(Debug, thiserror::Error)]
 pub enum SpawnError {
     #[error("cannot run {program:?}: {cause}")]
     Program { program: String, cause: String, failure: Option<StartFailure> },

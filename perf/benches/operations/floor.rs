@@ -28,8 +28,11 @@ fn median(mut times: Vec<Duration>) -> f64 {
 /// The two take turns, so that the machine's noise falls on both.
 pub fn bench(criterion: &mut Criterion, pooled: &Target) {
     let (mut floor, mut ours) = (Vec::new(), Vec::new());
+    let mut exec = pooled.repeated_exec(TRUE);
     let mut round = || {
-        let times = [time(bare_spawn), time(|| pooled.exec(TRUE))];
+        // The server tidies up after it has answered. That must not slow the floor down.
+        bare_spawn();
+        let times = [time(bare_spawn), time(&mut exec)];
         floor.push(times[0]);
         ours.push(times[1]);
         times

@@ -1,56 +1,77 @@
-//! The release build's server in a local job, over HTTP on one kept-alive connection.
+//! The release build's server, over HTTP on loopback with one kept-alive connection.
 
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::process::{Child, Command, Stdio};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::Request;
-use sbx_io::{HttpClient, SystemClock, body};
-use sbx_jobs::local::LocalLauncher;
-use sbx_jobs::{Launcher, Logs, Running};
-use sbx_protocol::jobs::JobSpec;
+use sbx_io::{Dial, HttpClient, Stream, body};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 const TOKEN: &str = "bench";
 const PATIENCE: Duration = Duration::from_secs(60);
 
-struct Job {
+struct Server {
+    process: Child,
+    address: SocketAddr,
     http: HttpClient,
-    _running: Box<dyn Running>,
     runtime: Runtime,
 }
 
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+struct Loopback(SocketAddr);
+
+#[async_trait::async_trait]
+impl Dial for Loopback {
+    async fn dial(&self, _: &str, _: u16) -> io::Result<Stream> {
+        let stream = tokio::net::TcpStream::connect(self.0).await?;
+        stream.set_nodelay(true)?;
+        Ok(Box::new(stream))
+    }
+}
+
 pub struct Target {
-    job: Rc<Job>,
+    server: Rc<Server>,
     prefix: String,
     token: String,
 }
 
 impl Target {
     fn launch(host_mode: &str, prefix: &str) -> Self {
+        assert!(
+            std::process::id() < 1000,
+            "run this with `just bench`, which contains the servers"
+        );
         // This bench is target/release/deps/operations-<hash>.
-        let sbx = std::env::current_exe().unwrap().parent().unwrap().with_file_name("sbx");
-        let launcher = LocalLauncher::new(&sbx, Vec::new()).expect("`just bench` builds sbx first");
-        let mut spec = JobSpec::default();
-        spec.workload.labels.insert("hf-sandbox".into(), "1".into());
-        spec.secrets.extend([
-            ("SBX_TOKEN".into(), TOKEN.into()),
-            ("SBX_HOST_MODE".into(), host_mode.into()),
-        ]);
+        let program =
+            std::env::current_exe().unwrap().parent().unwrap().with_file_name("sbx-server");
+        std::fs::create_dir_all("/sbx/work").unwrap();
+        let mut process = Command::new(program)
+            .env_clear()
+            .envs([("SBX_BIND", "127.0.0.1"), ("SBX_PORT", "0"), ("PATH", "/usr/bin:/bin")])
+            .envs([("SBX_TOKEN", TOKEN), ("SBX_HOST_MODE", host_mode)])
+            .current_dir("/sbx/work")
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut said = String::new();
+        BufReader::new(process.stderr.as_mut().unwrap()).read_line(&mut said).unwrap();
+        let address = said.split_whitespace().last().unwrap().parse().expect(&said);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let launched = runtime.block_on(async {
-            let logs = Logs::new(Arc::new(SystemClock));
-            let launched = launcher.launch(&"bench".parse().unwrap(), spec, logs).await.unwrap();
-            while launched.ports.dial("", 8000).await.is_err() {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-            launched
-        });
-        let job =
-            Job { http: HttpClient::new(launched.ports, 1), _running: launched.running, runtime };
-        Self { job: Rc::new(job), prefix: prefix.into(), token: TOKEN.into() }
+        let http = HttpClient::new(Arc::new(Loopback(address)), 1);
+        let server = Rc::new(Server { process, address, http, runtime });
+        Self { server, prefix: prefix.into(), token: TOKEN.into() }
     }
 
     pub fn dedicated() -> Self {
@@ -69,7 +90,11 @@ impl Target {
     pub fn create(&self) -> Self {
         let new = &self.json("POST", "", json!({}))["sandboxes"][0];
         let [id, token] = ["id", "token"].map(|key| new[key].as_str().unwrap());
-        Self { job: self.job.clone(), prefix: format!("{}/{id}", self.prefix), token: token.into() }
+        Self {
+            server: self.server.clone(),
+            prefix: format!("{}/{id}", self.prefix),
+            token: token.into(),
+        }
     }
 
     /// Reads the whole answer, which must be a success, and returns its last piece.
@@ -78,8 +103,8 @@ impl Target {
             Request::builder().method(method).uri(format!("http://job:8000{}{route}", self.prefix));
         let request =
             request.header("x-sandbox-token", &self.token).body(body::full(content)).unwrap();
-        self.job.runtime.block_on(async {
-            let (head, mut answer) = self.job.http.send(request).await.unwrap().into_parts();
+        self.server.runtime.block_on(async {
+            let (head, mut answer) = self.server.http.send(request).await.unwrap().into_parts();
             let mut last = Bytes::new();
             while let Some(piece) = body::next(&mut answer, PATIENCE).await.unwrap() {
                 last = piece;
@@ -97,6 +122,26 @@ impl Target {
     pub fn exec(&self, request: impl Into<Bytes>) {
         let exit = self.send("POST", "/exec", request);
         assert!(String::from_utf8_lossy(&exit).contains(r#""exit_code":0"#), "{exit:?}");
+    }
+
+    /// Like [`Self::exec`] for a command without output, but with the request built once and no
+    /// HTTP library, whose own time would count against the server.
+    pub fn repeated_exec(&self, body: &str) -> impl FnMut() {
+        let Self { server, prefix, token } = self;
+        let head = format!("POST {prefix}/exec HTTP/1.1\r\nhost: job\r\nx-sandbox-token: {token}");
+        let request = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        let mut stream = TcpStream::connect(server.address).unwrap();
+        let mut answer = [0; 4096];
+        move || {
+            stream.write_all(request.as_bytes()).unwrap();
+            let mut len = 0;
+            while !answer[..len].ends_with(b"\r\n0\r\n\r\n") {
+                let read = stream.read(&mut answer[len..]).unwrap();
+                assert!(read > 0);
+                len += read;
+            }
+            assert!(String::from_utf8_lossy(&answer[..len]).contains(r#""exit_code":0"#));
+        }
     }
 
     pub fn sh(&self, script: &str) {

@@ -81,7 +81,8 @@ fn ctrl_c_reaches_the_command_and_leaves_no_sandbox() {
             let script = format!(
                 "exec {run} -- sh -c \"trap '{handler}' INT; echo ready; while :; do sleep 0.1; done\""
             );
-            let mut sbx = user.command(&script).stdout(Stdio::piped()).spawn().unwrap();
+            let mut sbx =
+                user.command(&script).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
             let mut lines = BufReader::new(sbx.stdout.take().unwrap()).lines();
             let mut heard = Vec::new();
             for _ in 0..presses {

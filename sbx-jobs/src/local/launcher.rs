@@ -3,22 +3,22 @@
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rustix::fs::{MemfdFlags, SealFlags};
-use sbx_io::fd_passing::{self, Inbox};
+use sbx_io::fd_passing::{Channel, Inbox};
 use sbx_io::{Dial, Doing, Stream};
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::JobId;
 use sbx_protocol::job_settings::{label, var};
 use sbx_protocol::jobs::JobSpec;
 use sbx_protocol::json::Invalid;
-use tokio::io::AsyncWriteExt;
+
+use tokio::net::TcpSocket;
 use tokio::net::unix::pipe;
-use tokio::net::{TcpSocket, UnixStream};
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
@@ -93,13 +93,13 @@ impl Launcher for LocalLauncher {
                 "sbx: no image is pulled; this machine's own system stands in for {image}"
             ));
         }
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let (ours, theirs) = Channel::pair()?;
         let (output, job_output) = io::pipe()?;
         let keeper = Command::new(format!("/proc/self/fd/{}", self.program.as_raw_fd()))
             .arg0(KEEPER_PROGRAM)
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .stdin(OwnedFd::from(theirs))
+            .stdin(theirs)
             .stdout(job_output.try_clone()?)
             .stderr(job_output)
             .spawn()
@@ -107,10 +107,9 @@ impl Launcher for LocalLauncher {
         let recording =
             tokio::spawn(logs.clone().record(pipe::Receiver::from_owned_fd(output.into())?));
 
-        let hang_up = ours.try_clone()?;
-        ours.set_nonblocking(true)?;
-        let mut control = Control { socket: UnixStream::from_std(ours)?, inbox: Inbox::default() };
-        let ready: Ready = control.ask(&self.plan(id, spec)).await.doing("building the job")?;
+        let (channel, mut inbox) = (Arc::new(ours), Inbox::default());
+        channel.send(&self.plan(id, spec)).await.doing("building the job")?;
+        let ready: Ready = channel.receive(&mut inbox).await.doing("building the job")?;
         let message = match ready.map_err(io::Error::other)? {
             Network::Connected => None,
             Network::MachineOffline => {
@@ -120,36 +119,26 @@ impl Launcher for LocalLauncher {
             Network::Lacking(cause) => Some(format!("the sandbox has no network: {cause}")),
         };
         message.iter().for_each(|message| logs.push(format!("sbx: {message}")));
-        let running = Box::new(Keeper { process: keeper, hang_up, recording });
-        Ok(Launched { ports: Arc::new(Ports(Arc::new(Mutex::new(control)))), message, running })
+        let running = Box::new(Keeper { process: keeper, channel: channel.clone(), recording });
+        let ports = Arc::new(Ports { channel, inbox: Arc::new(Mutex::new(inbox)) });
+        Ok(Launched { ports, message, running })
     }
 }
 
-struct Control {
-    socket: UnixStream,
-    inbox: Inbox,
+struct Ports {
+    channel: Arc<Channel>,
+    inbox: Arc<Mutex<Inbox>>,
 }
-
-impl Control {
-    async fn ask<T: serde::de::DeserializeOwned>(
-        &mut self,
-        question: &impl serde::Serialize,
-    ) -> io::Result<T> {
-        self.socket.write_all(&fd_passing::encode(question)?).await?;
-        self.inbox.receive(&self.socket).await
-    }
-}
-
-struct Ports(Arc<Mutex<Control>>);
 
 #[async_trait]
 impl Dial for Ports {
     async fn dial(&self, _host: &str, port: u16) -> io::Result<Stream> {
-        let mut control = self.0.clone().lock_owned().await;
+        let (channel, mut inbox) = (self.channel.clone(), self.inbox.clone().lock_owned().await);
         // In a task of its own, so that no answer is left behind by a caller who gives up.
         let socket = tokio::spawn(async move {
-            control.ask::<SocketReply>(&()).await?.map_err(io::Error::other)?;
-            control.inbox.take_fd()
+            channel.send(&()).await?;
+            channel.receive::<SocketReply>(&mut inbox).await?.map_err(io::Error::other)?;
+            inbox.take_fd()
         });
         // A socket stays in the network that it was made in, whoever connects it.
         let socket = TcpSocket::from_std_stream(socket.await??.into());
@@ -161,7 +150,7 @@ impl Dial for Ports {
 
 struct Keeper {
     process: Child,
-    hang_up: std::os::unix::net::UnixStream,
+    channel: Arc<Channel>,
     recording: JoinHandle<()>,
 }
 
@@ -172,7 +161,7 @@ impl Running for Keeper {
     }
 
     async fn stop(&mut self) {
-        let _ = self.hang_up.shutdown(std::net::Shutdown::Both);
+        self.channel.hang_up();
         self.wait().await;
         let _ = (&mut self.recording).await;
     }

@@ -37,7 +37,7 @@ pub struct LinuxCell {
 impl LinuxCell {
     pub async fn dedicated(zygote: Arc<Zygote>, open_files: Option<u64>) -> io::Result<Self> {
         let (role, disk) = (Role::Dedicated { open_files }, Arc::new(LinuxDisk::whole()));
-        let link = Mutex::new(Some(Arc::new(Link::new(zygote.fork(&role).await?))));
+        let link = Mutex::new(Some(Link::new(zygote.fork(&role).await?)));
         Ok(Self { zygote, role, link, disk, pooled: None })
     }
 
@@ -58,7 +58,7 @@ impl LinuxCell {
             cell.zygote.fork(&cell.role).await
         };
         match supervisor.await {
-            Ok(socket) => *cell.link.get_mut() = Some(Arc::new(Link::new(socket))),
+            Ok(channel) => *cell.link.get_mut() = Some(Link::new(channel)),
             Err(error) => {
                 let _ = cell.destroy().await;
                 return Err(error);
@@ -72,7 +72,7 @@ impl LinuxCell {
         let mut link = self.link.lock().await;
         let link = link.as_mut().ok_or_else(|| io::Error::other("the sandbox has been deleted"))?;
         if link.is_closed() {
-            *link = Arc::new(Link::new(self.zygote.fork(&self.role).await?));
+            *link = Link::new(self.zygote.fork(&self.role).await?);
         }
         Ok(link.clone())
     }

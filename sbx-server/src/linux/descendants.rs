@@ -17,9 +17,12 @@ fn tag_value(command: ProcessId) -> u64 {
     1_000_000 + command.0
 }
 
-pub fn tag(command: ProcessId) -> (Resource, Rlimit) {
+pub fn tag_self(command: ProcessId) -> rustix::io::Result<()> {
     let inherited = rustix::process::getrlimit(Resource::Locks);
-    (Resource::Locks, Rlimit { current: Some(tag_value(command)), ..inherited })
+    rustix::process::setrlimit(
+        Resource::Locks,
+        Rlimit { current: Some(tag_value(command)), ..inherited },
+    )
 }
 
 pub fn kill_command(command: ProcessId, leader: Pid) {

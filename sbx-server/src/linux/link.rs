@@ -7,26 +7,25 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
-use sbx_io::fd_passing::{self, Inbox};
+use sbx_io::fd_passing::{Channel, Inbox};
 use sbx_io::lock;
 use sbx_protocol::ids::ProcessId;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
+
 use tokio::net::unix::pipe;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{SetOnce, oneshot};
 use tokio::time::timeout;
 
+use super::invocation::{Failure, Invocation};
 use super::messages::{Report, Request};
 use crate::seams::{Child, ExitStatus, InputPipe, OutputPipe, SIGKILL, Spawn, SpawnError};
 
 /// A sandbox can stop a child that has yet to execute, and its supervisor waits with it.
 const PATIENCE: Duration = Duration::from_secs(30);
-const QUEUED_REQUESTS: usize = 64;
 
 pub struct Link {
-    /// `None` hangs up.
-    requests: mpsc::Sender<Option<Request>>,
-    waiting: Arc<Mutex<Waiting>>,
+    channel: Channel,
+    waiting: Mutex<Waiting>,
+    closed: SetOnce<()>,
 }
 
 #[derive(Default)]
@@ -38,32 +37,24 @@ struct Waiting {
 struct Start {
     pipe_input: bool,
     pipe_output: bool,
-    outcome: oneshot::Sender<Result<Child, SpawnError>>,
+    outcome: oneshot::Sender<Result<io::Result<Child>, Failure>>,
 }
 
 impl Link {
-    pub fn new(mut socket: UnixStream) -> Self {
-        let (requests, mut queue) = mpsc::channel(QUEUED_REQUESTS);
-        let waiting = Arc::<Mutex<Waiting>>::default();
-        let link = Self { requests, waiting: waiting.clone() };
+    pub fn new(channel: Channel) -> Arc<Self> {
+        let link = Arc::new(Self { channel, waiting: Mutex::default(), closed: SetOnce::new() });
+        let reader = link.clone();
         tokio::spawn(async move {
-            let (reader, mut writer) = socket.split();
-            let write = async {
-                while let Some(Some(request)) = queue.recv().await {
-                    writer.write_all(&fd_passing::encode(&request)?).await?;
-                }
-                writer.shutdown().await?;
-                std::future::pending::<io::Result<()>>().await
-            };
-            let _ = tokio::try_join!(biased; read_reports(reader.as_ref(), &waiting), write);
-            drop(queue);
-            *lock(&waiting) = Waiting::default();
+            let _ = read_reports(&reader.channel, &reader.waiting).await;
+            reader.channel.hang_up();
+            let _ = reader.closed.set(());
+            *lock(&reader.waiting) = Waiting::default();
         });
         link
     }
 
     pub fn is_closed(&self) -> bool {
-        self.requests.is_closed()
+        self.closed.initialized()
     }
 
     pub async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
@@ -71,35 +62,36 @@ impl Link {
         let (outcome, answer) = oneshot::channel();
         lock(&self.waiting).starts.insert(id, Start { pipe_input, pipe_output, outcome });
         let asked = async {
-            self.requests.send(Some(Request::Spawn(spawn))).await.ok()?;
+            self.channel.send(&Request::Spawn(Invocation::of(&spawn))).await.ok()?;
             answer.await.ok()
         };
         let error = match timeout(PATIENCE, asked).await {
-            Ok(Some(Ok(child))) => return Ok(child),
-            Ok(Some(Err(error))) => error,
+            Ok(Some(Ok(Ok(child)))) => return Ok(child),
+            Ok(Some(Ok(Err(error)))) => SpawnError::Machine(error.to_string()),
+            Ok(Some(Err(failure))) => return Err(failure.explain(&spawn)),
             Ok(None) => SpawnError::Lost("was killed".into()),
             Err(_) => SpawnError::Lost("does not answer".into()),
         };
         // Should it have started after all, nobody would know of it.
-        let _ = self.requests.try_send(Some(Request::Kill(id)));
+        self.send(Request::Kill(id)).await;
         Err(error)
     }
 
     pub async fn send(&self, request: Request) {
-        let _ = timeout(PATIENCE, self.requests.send(Some(request))).await;
+        let _ = timeout(PATIENCE, self.channel.send(&request)).await;
     }
 
     /// Returns once the supervisor has ended every process that it knows of.
     pub async fn hang_up(&self) {
-        let _ = self.requests.send(None).await;
-        self.requests.closed().await;
+        self.channel.hang_up();
+        self.closed.wait().await;
     }
 }
 
-async fn read_reports(socket: &UnixStream, waiting: &Mutex<Waiting>) -> io::Result<()> {
+async fn read_reports(channel: &Channel, waiting: &Mutex<Waiting>) -> io::Result<()> {
     let mut inbox = Inbox::default();
     loop {
-        let report = inbox.receive(socket).await?;
+        let report = channel.receive(&mut inbox).await?;
         let mut waiting = lock(waiting);
         match report {
             Report::Started(id, pid) => {
@@ -107,7 +99,7 @@ async fn read_reports(socket: &UnixStream, waiting: &Mutex<Waiting>) -> io::Resu
                 let (exit, status) = oneshot::channel();
                 waiting.exits.insert(id, exit);
                 let child = child(pid, &start, &mut inbox, status);
-                let _ = start.outcome.send(child.map_err(|e| SpawnError::Machine(e.to_string())));
+                let _ = start.outcome.send(Ok(child));
             }
             Report::NotStarted(id, error) => {
                 waiting.starts.remove(&id).map(|start| start.outcome.send(Err(error)));

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use sbx_protocol::ids::ProcessId;
 use serde::{Deserialize, Serialize};
 
+use super::invocation::{Failure, Invocation};
 use super::uids::UidPair;
-use crate::seams::{ExitStatus, Quota, Spawn, SpawnError};
+use crate::seams::{ExitStatus, Quota};
 
 /// What the zygote's next child is to be. It comes with the child's end of a socket.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -35,7 +36,7 @@ pub type Ready = Result<(), String>;
 /// The end of the stream is a request too: end every process, then exit.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    Spawn(Spawn),
+    Spawn(Invocation),
     Signal(ProcessId, i32),
     Kill(ProcessId),
 }
@@ -44,6 +45,6 @@ pub enum Request {
 pub enum Report {
     /// Comes with our ends of the pipes that were asked for: stdin, then stdout and stderr.
     Started(ProcessId, u32),
-    NotStarted(ProcessId, SpawnError),
+    NotStarted(ProcessId, Failure),
     Exited(ProcessId, ExitStatus),
 }

@@ -12,6 +12,7 @@ mod cell;
 mod confine;
 mod descendants;
 mod disk;
+mod invocation;
 mod link;
 mod machine;
 mod messages;
@@ -25,6 +26,5 @@ mod sys;
 mod uids;
 mod zygote;
 
-pub use disk::LinuxDisk;
 pub use startup::{is_server_role, main};
 pub use sys::landlock_abi;

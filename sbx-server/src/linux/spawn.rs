@@ -1,99 +1,136 @@
-//! Starting one command from a supervisor, at the cost of a bare `posix_spawn`.
+//! Starting one command from a supervisor, for less than a bare `posix_spawn`.
 //!
-//! `posix_spawn` itself cannot set the real uid or a limit. The child here shares our memory
-//! until it executes, so everything is prepared first and the child makes only system calls.
+//! As with `vfork`, the child borrows our memory and we sleep until it has executed or ended.
+//! Unlike `posix_spawn`, it can set its real uid and its limits, and it can be made before its
+//! command is known. `vfork` itself would count each such wait into the load average.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, Signal, Uid};
+use rustix::thread::futex;
 
-pub struct Plan<'a> {
-    /// The files to try, in the order of `PATH`.
-    pub candidates: &'a [CString],
-    pub argv: &'a [CString],
-    pub env: &'a [CString],
-    pub cwd: &'a Option<CString>,
-    /// None of them may be descriptor 0, 1 or 2.
-    pub stdio: [BorrowedFd<'a>; 3],
+use super::descendants;
+use super::invocation::{CStrings, Failure, Invocation, Step};
+
+/// What a child needs, whatever its command. None of the descriptors may be 0, 1 or 2.
+pub struct Setting<'a> {
+    pub null: BorrowedFd<'a>,
+    /// The child's ends for stdin, stdout and stderr, used if the command asks for them.
+    pub pipes: [BorrowedFd<'a>; 3],
     pub limits: &'a [(Resource, Rlimit)],
     /// Becomes the real, effective and saved uid.
     pub uid: Option<Uid>,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub enum Failure {
-    Setup(Errno),
-    Cwd(Errno),
-    Exec(Errno),
+/// Far more than the child uses. Only the pages that it touches cost memory.
+pub struct Stack(Box<[MaybeUninit<u128>]>);
+
+impl Stack {
+    pub fn new() -> Self {
+        Self(Box::new_uninit_slice(16 * 1024))
+    }
 }
 
 struct Shared<'a> {
-    plan: &'a Plan<'a>,
+    setting: &'a Setting<'a>,
+    wait_for_command: &'a mut dyn FnMut() -> Option<Invocation>,
+    invocation: Option<Invocation>,
+    /// Here, because the child never returns to free them.
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
     failure: Option<Failure>,
 }
 
-#[repr(align(16))]
-struct Stack(#[expect(dead_code, reason = "only its room is used")] [u8; 32 * 1024]);
+pub type Attempt = (Invocation, Result<Pid, Failure>);
 
-/// The caller must have one thread, with every signal blocked and none handled. The child of a
-/// failed start is left for it to reap.
-pub fn spawn(plan: &Plan<'_>) -> Result<Pid, Failure> {
-    let pointers = |strings: &[CString]| {
-        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
-    };
+/// Makes a child that calls `wait_for_command` and executes the result.
+///
+/// The caller must have one thread, with every signal blocked and none handled, and must reap the
+/// child. `None` means that the child got no command or was killed while it waited, perhaps in the
+/// middle of changing our memory: the caller should exit.
+pub fn spawn(
+    stack: &mut Stack,
+    setting: &Setting<'_>,
+    wait_for_command: &mut dyn FnMut() -> Option<Invocation>,
+) -> Result<Option<Attempt>, Errno> {
+    let (argv, env) = (Vec::new(), Vec::new());
     let mut shared =
-        Shared { plan, argv: pointers(plan.argv), env: pointers(plan.env), failure: None };
-    let mut stack = MaybeUninit::<Stack>::uninit();
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the child runs on `stack`, which grows down from its end. CLONE_VFORK suspends us
-    // until it has executed or exited, so `stack` and `shared` outlive its use of them.
+        Shared { setting, wait_for_command, invocation: None, argv, env, failure: None };
+    // The kernel zeroes this, and wakes us, when the child lets go of our memory.
+    let borrowed = AtomicU32::new(1);
+    let flags = libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+    let (top, unused) = (stack.0.as_mut_ptr_range().end, std::ptr::null_mut::<c_void>());
+    // SAFETY: the child has a stack of its own. Until it lets go, we only wait, in a raw system
+    // call that touches neither the heap nor thread-local storage, so it may use both in our place.
     let pid = unsafe {
-        libc::clone(child, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut shared).cast())
+        libc::clone(
+            child,
+            top.cast(),
+            flags,
+            (&raw mut shared).cast(),
+            unused,
+            unused,
+            borrowed.as_ptr(),
+        )
     };
-    match (Pid::from_raw(pid.max(0)), shared.failure) {
-        (None, _) => Err(Failure::Setup(last_errno())),
-        (Some(_), Some(failure)) => Err(failure),
-        (Some(pid), None) => Ok(pid),
+    let pid = Pid::from_raw(pid.max(0)).ok_or_else(last_errno)?;
+    while borrowed.load(Ordering::Acquire) != 0 {
+        let _ = futex::wait(&borrowed, futex::Flags::empty(), 1, None);
     }
+    Ok(shared.invocation.map(|invocation| (invocation, shared.failure.map_or(Ok(pid), Err))))
 }
 
 extern "C" fn child(shared: *mut c_void) -> c_int {
-    // SAFETY: `spawn` passed a live `Shared`, and is suspended.
+    // SAFETY: `spawn` passed a live `Shared`, and leaves it alone until we are gone.
     let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    shared.failure = Some(match prepare(shared.plan) {
-        Ok(()) => Failure::Exec(execute(shared)),
-        Err(failure) => failure,
-    });
+    let prepared = prepare();
+    let Some(invocation) = (shared.wait_for_command)() else { return 1 };
+    let pointers =
+        |strings: &CStrings| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect();
+    (shared.argv, shared.env) = (pointers(&invocation.argv), pointers(&invocation.env));
+    // From here on the sandbox may be able to kill us, so the heap is left alone.
+    let invocation = &*shared.invocation.insert(invocation);
+    let entered = prepared
+        .and_then(|()| become_command(shared.setting, invocation))
+        .map_err(|errno| Step::Setup.failed(errno))
+        .and_then(|()| {
+            invocation
+                .cwd
+                .iter()
+                .try_for_each(rustix::process::chdir)
+                .map_err(|e| Step::Cwd.failed(e))
+        });
+    shared.failure = entered
+        .err()
+        .or_else(|| Some(Step::Exec.failed(execute(invocation, &shared.argv, &shared.env))));
     127
 }
 
-fn prepare(plan: &Plan<'_>) -> Result<(), Failure> {
-    let identity = || {
-        let [stdin, stdout, stderr] = plan.stdio;
-        rustix::stdio::dup2_stdin(stdin)?;
-        rustix::stdio::dup2_stdout(stdout)?;
-        rustix::stdio::dup2_stderr(stderr)?;
-        rustix::process::setpgid(None, None)?;
-        for (resource, limit) in plan.limits {
-            rustix::process::setrlimit(*resource, *limit)?;
-        }
-        if let Some(uid) = plan.uid {
-            rustix::thread::set_thread_res_uid(uid, uid, uid)?;
-        }
-        // Without its supervisor a command could be neither awaited nor killed.
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
-    };
-    identity().map_err(Failure::Setup)?;
-    plan.cwd.as_deref().map_or(Ok(()), rustix::process::chdir).map_err(Failure::Cwd)
+fn prepare() -> Result<(), Errno> {
+    // Without its supervisor a command could be neither awaited nor killed.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    rustix::process::setpgid(None, None)
+}
+
+fn become_command(setting: &Setting<'_>, invocation: &Invocation) -> Result<(), Errno> {
+    let stream =
+        |index: usize| if invocation.pipes()[index] { setting.pipes[index] } else { setting.null };
+    rustix::stdio::dup2_stdin(stream(0))?;
+    rustix::stdio::dup2_stdout(stream(1))?;
+    rustix::stdio::dup2_stderr(stream(2))?;
+    descendants::tag_self(invocation.id)?;
+    for (resource, limit) in setting.limits {
+        rustix::process::setrlimit(*resource, *limit)?;
+    }
+    setting.uid.map_or(Ok(()), |uid| rustix::thread::set_thread_res_uid(uid, uid, uid))
 }
 
 /// Returns only if no candidate could be executed, with the most telling error.
-fn execute(shared: &Shared<'_>) -> Errno {
+fn execute(invocation: &Invocation, argv: &[*const c_char], env: &[*const c_char]) -> Errno {
     let mut none = MaybeUninit::<libc::sigset_t>::uninit();
     // SAFETY: `none` is filled before it is used. No signal has a handler to run on this stack.
     unsafe {
@@ -101,13 +138,13 @@ fn execute(shared: &Shared<'_>) -> Errno {
         libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), std::ptr::null_mut());
     }
     let mut reported = Errno::NOENT;
-    for file in shared.plan.candidates {
-        // SAFETY: both arrays end in null and point into the plan's strings.
-        unsafe { libc::execve(file.as_ptr(), shared.argv.as_ptr(), shared.env.as_ptr()) };
+    for file in invocation.candidates.iter() {
+        // SAFETY: both arrays end in null and point into the invocation's strings.
+        unsafe { libc::execve(file.as_ptr(), argv.as_ptr(), env.as_ptr()) };
         match last_errno() {
             Errno::NOENT | Errno::NOTDIR => {}
             // A directory of PATH that we cannot search does not make a missing program "denied".
-            Errno::ACCESS if rustix::fs::stat(file.as_c_str()).is_err() => {}
+            Errno::ACCESS if rustix::fs::stat(file).is_err() => {}
             Errno::ACCESS => reported = Errno::ACCESS,
             other => return other,
         }

@@ -79,7 +79,9 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
         Rlimit { current: open_files.maximum, ..open_files },
     )?;
 
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // One thread: handing a request to another costs more than anything we do for it. File calls
+    // have threads of their own.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -101,8 +103,7 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
                 _ = interrupt.recv() => {}
             }
         };
-        // On a worker, so that accepting a connection does not have to wake one.
-        tokio::spawn(server.run(listener, stop)).await?;
+        server.run(listener, stop).await;
         Ok(())
     });
     // A file call that hangs must not keep the job alive.

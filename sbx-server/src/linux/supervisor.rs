@@ -1,7 +1,6 @@
 //! The process that starts one sandbox's commands, reaps their orphans and ends them all.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,18 +10,19 @@ use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 use sbx_io::fd_passing::{self, Inbox};
-use sbx_protocol::exec::StartFailure;
 use sbx_protocol::ids::ProcessId;
-use sbx_protocol::os_text;
 
 use super::confine::{self, Confined};
+use super::invocation::{Invocation, Step};
 use super::messages::{Confinement, Report, Request};
-use super::spawn::{self, Failure, Plan};
+use super::spawn::{self, Attempt, Setting, Stack};
 use super::{descendants, sys};
-use crate::seams::{ExitStatus, SIGKILL, Spawn, SpawnError};
+use crate::seams::{ExitStatus, SIGKILL};
 
-/// For a command whose environment has no `PATH`.
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+struct Pipe {
+    child: OwnedFd,
+    server: OwnedFd,
+}
 
 pub struct Supervisor {
     confined: Option<Confined>,
@@ -30,6 +30,12 @@ pub struct Supervisor {
     null: OwnedFd,
     child_ended: OwnedFd,
     running: BTreeMap<ProcessId, Pid>,
+    /// Not even an orphan is left.
+    childless: bool,
+    stack: Stack,
+    /// For the next command's stdin, stdout and stderr. We make them, so that they belong to the
+    /// sandbox and it can reopen them as `/dev/stdout`.
+    pipes: [Option<Pipe>; 3],
 }
 
 impl Supervisor {
@@ -53,6 +59,9 @@ impl Supervisor {
             null: File::options().read(true).write(true).open("/dev/null")?.into(),
             child_ended: sys::block_signals_and_watch_children()?,
             running: BTreeMap::new(),
+            childless: true,
+            stack: Stack::new(),
+            pipes: Default::default(),
         })
     }
 
@@ -64,39 +73,45 @@ impl Supervisor {
             Some(confined) => confined.kill_sandbox(),
             None => descendants::kill_all(),
         }
-        self.reap(server, WaitOptions::empty());
+        while self.reap_one(server, WaitOptions::empty()) {}
     }
 
     fn step(&mut self, server: &OwnedFd, inbox: &mut Inbox) -> io::Result<()> {
+        // With nothing to reap or to kill, the next command's own process can wait for it.
+        let mut next_command = || loop {
+            if let Request::Spawn(invocation) = inbox.receive_blocking(server).ok()? {
+                return Some(invocation);
+            }
+        };
+        if self.childless
+            && let Ok(attempt) = self.spawn(&mut next_command)
+        {
+            return self.report(server, attempt);
+        }
+        if let Some(request) = inbox.take()? {
+            return self.obey(server, request);
+        }
         let mut ready = [server, &self.child_ended].map(|fd| PollFd::new(fd, PollFlags::IN));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
         let [requested, child_ended] = ready.map(|fd| !fd.revents().is_empty());
         if child_ended {
+            // The first exit is reported before anything else is done: a caller is waiting.
+            self.reap_one(server, WaitOptions::NOHANG);
+
             let _ = rustix::io::read(&self.child_ended, &mut [0; 128]);
-            self.reap(server, WaitOptions::NOHANG);
+            while self.reap_one(server, WaitOptions::NOHANG) {}
         }
-        if requested {
-            inbox.fill(server)?;
-            while let Some(request) = inbox.take()? {
-                self.obey(server, request)?;
-            }
-        }
-        Ok(())
+        if requested { inbox.fill(server).map(drop) } else { Ok(()) }
     }
 
     fn obey(&mut self, server: &OwnedFd, request: Request) -> io::Result<()> {
         match request {
-            Request::Spawn(command) => match self.start(&command) {
-                Ok((pid, pipes)) => {
-                    self.running.insert(command.id, pid);
-                    let pipes: Vec<BorrowedFd<'_>> = pipes.iter().map(AsFd::as_fd).collect();
-                    let started = Report::Started(command.id, pid.as_raw_pid().cast_unsigned());
-                    fd_passing::send(server, &started, &pipes)?;
-                }
-                Err(error) => {
-                    fd_passing::send(server, &Report::NotStarted(command.id, error), &[])?
-                }
-            },
+            Request::Spawn(invocation) => {
+                let mut invocation = Some(invocation);
+                let attempt = self.spawn(&mut || invocation.take());
+                let failed = |errno| Some((invocation?, Err(Step::Setup.failed(errno))));
+                self.report(server, attempt.unwrap_or_else(failed))?;
+            }
             Request::Signal(id, signal) => {
                 // An unreaped leader keeps its pid, so the group cannot be a stranger's.
                 if let Some((pid, signal)) =
@@ -114,72 +129,66 @@ impl Supervisor {
         Ok(())
     }
 
-    fn reap(&mut self, server: &OwnedFd, options: WaitOptions) {
-        while let Ok(Some((pid, status))) = rustix::process::wait(options) {
-            if let Some((id, _)) = self.running.extract_if(.., |_, leader| *leader == pid).next() {
-                let signal = ExitStatus::Signal(status.terminating_signal().unwrap_or(SIGKILL));
-                let status = status.exit_status().map_or(signal, ExitStatus::Code);
-                // If the server is gone, the next read says so.
-                let _ = fd_passing::send(server, &Report::Exited(id, status), &[]);
-            }
+    /// Returns whether there was a child to reap.
+    fn reap_one(&mut self, server: &OwnedFd, options: WaitOptions) -> bool {
+        let waited = rustix::process::wait(options);
+        self.childless = matches!(waited, Err(Errno::CHILD));
+        let Ok(Some((pid, status))) = waited else { return false };
+        if let Some((id, _)) = self.running.extract_if(.., |_, leader| *leader == pid).next() {
+            let signal = ExitStatus::Signal(status.terminating_signal().unwrap_or(SIGKILL));
+            let status = status.exit_status().map_or(signal, ExitStatus::Code);
+            // If the server is gone, the next read says so.
+            let _ = fd_passing::send(server, &Report::Exited(id, status), &[]);
         }
+        true
     }
 
-    /// Returns the server's ends of the pipes. We make them, so that they belong to the sandbox
-    /// and it can reopen them as `/dev/stdout`.
-    fn start(&self, command: &Spawn) -> Result<(Pid, Vec<OwnedFd>), SpawnError> {
-        let pipe = |wanted: bool| wanted.then(|| pipe_with(PipeFlags::CLOEXEC)).transpose();
-        let machine = |errno: Errno| SpawnError::Machine(errno.to_string());
-        let (stdin, to_stdin) = pipe(command.pipe_input).map_err(machine)?.unzip();
-        let (from_stdout, stdout) = pipe(command.pipe_output).map_err(machine)?.unzip();
-        let (from_stderr, stderr) = pipe(command.pipe_output).map_err(machine)?.unzip();
-
-        let program = command.argv.first().map_or("", String::as_str);
-        let search = command.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
-        let env = command.env.iter().map(|(name, value)| format!("{name}={value}"));
-        let limits = [&self.limits[..], &[descendants::tag(command.id)]].concat();
-        let plan = Plan {
-            candidates: &c_strings(candidates(program, search))?,
-            argv: &c_strings(&command.argv)?,
-            env: &c_strings(env)?,
-            cwd: &c_strings(&command.cwd)?.pop(),
-            stdio: [&stdin, &stdout, &stderr].map(|end| end.as_ref().unwrap_or(&self.null).as_fd()),
-            limits: &limits,
+    fn spawn(
+        &mut self,
+        command: &mut dyn FnMut() -> Option<Invocation>,
+    ) -> Result<Option<Attempt>, Errno> {
+        let [stdin, stdout, stderr] = &mut self.pipes;
+        let setting = Setting {
+            null: self.null.as_fd(),
+            pipes: [child_end(stdin, true)?, child_end(stdout, false)?, child_end(stderr, false)?],
+            limits: &self.limits,
             uid: self.confined.as_ref().map(|confined| confined.uid),
         };
-        match spawn::spawn(&plan) {
+        spawn::spawn(&mut self.stack, &setting, command)
+    }
+
+    fn report(&mut self, server: &OwnedFd, attempt: Option<Attempt>) -> io::Result<()> {
+        let (invocation, started) = attempt.ok_or(io::ErrorKind::UnexpectedEof)?;
+        self.childless = false;
+        let pipes = self.pipes.iter_mut().zip(invocation.pipes());
+        let used: Vec<Pipe> = pipes.filter_map(|(pipe, used)| pipe.take_if(|_| used)).collect();
+        match started {
             Ok(pid) => {
-                Ok((pid, [to_stdin, from_stdout, from_stderr].into_iter().flatten().collect()))
+                self.running.insert(invocation.id, pid);
+                let ends: Vec<_> = used.iter().map(|pipe| pipe.server.as_fd()).collect();
+                fd_passing::send(
+                    server,
+                    &Report::Started(invocation.id, pid.as_raw_pid().cast_unsigned()),
+                    &ends,
+                )
             }
-            Err(Failure::Setup(errno)) => Err(machine(errno)),
-            Err(Failure::Cwd(errno)) => Err(SpawnError::Cwd {
-                cwd: command.cwd.clone().unwrap_or_default(),
-                cause: errno.to_string(),
-            }),
-            Err(Failure::Exec(errno)) => Err(cannot_run(program, errno)),
+            Err(failure) => {
+                fd_passing::send(server, &Report::NotStarted(invocation.id, failure), &[])
+            }
         }
     }
 }
 
-fn candidates(program: &str, search: &str) -> Vec<String> {
-    if program.is_empty() || program.contains('/') {
-        return vec![program.to_owned()];
-    }
-    let in_dir = |dir: &str| format!("{}/{program}", if dir.is_empty() { "." } else { dir });
-    search.split(':').map(in_dir).collect()
-}
-
-fn c_strings(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<CString>, SpawnError> {
-    let strings = texts.into_iter().map(|text| CString::new(os_text::decode(text.as_ref())));
-    strings.collect::<Result<_, _>>().map_err(|error| SpawnError::Machine(error.to_string()))
-}
-
-fn cannot_run(program: &str, errno: Errno) -> SpawnError {
-    let (cause, failure) = match errno {
-        Errno::NOENT => ("no such program".into(), Some(StartFailure::NotFound)),
-        Errno::ACCESS | Errno::NOEXEC => (errno.to_string(), Some(StartFailure::NotExecutable)),
-        Errno::AGAIN => ("the sandbox has reached max_procs".into(), None),
-        _ => (errno.to_string(), None),
+/// Makes the pipe, unless the last command left it unused.
+fn child_end(slot: &mut Option<Pipe>, is_input: bool) -> Result<BorrowedFd<'_>, Errno> {
+    let new = |(read, write)| {
+        if is_input {
+            Pipe { child: read, server: write }
+        } else {
+            Pipe { child: write, server: read }
+        }
     };
-    SpawnError::Program { program: program.to_owned(), cause, failure }
+    let pipe = slot.take().map_or_else(|| pipe_with(PipeFlags::CLOEXEC).map(new), Ok)?;
+    let pipe: &Pipe = slot.insert(pipe);
+    Ok(pipe.child.as_fd())
 }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use sbx_io::fd_passing::{self, Inbox};
+use sbx_io::fd_passing::{self, Channel, Inbox};
 use sbx_io::{Doing, lock};
 
 use super::messages::{Ready, Role};
@@ -24,15 +24,13 @@ pub struct Zygote(Mutex<Option<UnixStream>>);
 
 impl Zygote {
     /// Returns once the child has taken up `role`.
-    pub async fn fork(&self, role: &Role) -> io::Result<tokio::net::UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
+    pub async fn fork(&self, role: &Role) -> io::Result<Channel> {
+        let (ours, theirs) = Channel::pair()?;
         self.request(role, &theirs)?;
         drop(theirs);
-        ours.set_nonblocking(true)?;
-        let ours = tokio::net::UnixStream::from_std(ours)?;
         // The child says nothing more until it is asked, so this inbox can go.
         let mut inbox = Inbox::default();
-        let ready = tokio::time::timeout(READY_WAIT, inbox.receive::<Ready>(&ours)).await;
+        let ready = tokio::time::timeout(READY_WAIT, ours.receive::<Ready>(&mut inbox)).await;
         ready
             .doing("starting a supervisor")?
             .doing("starting a supervisor")?
@@ -40,7 +38,7 @@ impl Zygote {
         Ok(ours)
     }
 
-    fn request(&self, role: &Role, socket: &UnixStream) -> io::Result<()> {
+    fn request(&self, role: &Role, socket: &OwnedFd) -> io::Result<()> {
         let send = |zygote: &UnixStream| fd_passing::send(zygote, role, &[socket.as_fd()]);
         let mut zygote = lock(&self.0);
         // A dedicated sandbox's commands can kill it.
