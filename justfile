@@ -17,9 +17,9 @@ lint:
 
 # Run the criterion benches; arguments go to criterion
 bench *args:
-    cargo build --locked --release -p sbx-cli
+    cargo build --locked --release -p sbx-server
     {{ cargo }} bench --locked -p sbx-perf --bench operations -- {{ args }}
 
-# Build the static `sbx` and `sbx-server` into target/dist-bin
+# Build the static `sbx` and `sbx-server` into target/static
 dist:
     scripts/dist
