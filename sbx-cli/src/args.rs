@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
@@ -46,10 +46,19 @@ pub enum Action {
         /// Set a variable for every command; NAME alone takes your own value
         #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
         env: Vec<(String, String)>,
+        /// While a sandbox that was made with this key lives, print it and make no other
+        #[arg(long)]
+        key: Option<String>,
     },
+    /// Run a command in a fresh sandbox for each line of stdin, and print JSON Lines
+    Map(Map),
     /// List sandboxes
     #[command(alias = "list")]
-    Ls,
+    Ls {
+        /// Only those with this label
+        #[arg(short, long = "label", value_name = "NAME[=VALUE]", value_parser = label)]
+        labels: Vec<(String, String)>,
+    },
     /// Run a command in a sandbox
     Exec {
         /// The sandbox
@@ -153,19 +162,34 @@ pub enum LocalAction {
 #[derive(Args)]
 pub struct NewSandbox {
     /// Create it in this pool, instead of as a job of its own
-    #[arg(long, conflicts_with_all = ["flavor", "start_timeout", "secrets", "labels"])]
+    #[arg(long, conflicts_with_all = ["flavor", "start_timeout", "secrets"])]
     pub pool: Option<PoolId>,
     #[command(flatten)]
     pub job: JobArgs,
     /// Set a variable that the job does not show; NAME alone keeps the value off the command line
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     pub secrets: Vec<(String, String)>,
-    /// Label the job
+    /// Label it, for `sbx ls`
     #[arg(short, long = "label", value_name = "NAME[=VALUE]", value_parser = label)]
     pub labels: Vec<(String, String)>,
+    /// End it this long after it was made, even if it is busy
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    pub max_lifetime: Option<Duration>,
     /// A network policy. None can be enforced yet, so this is refused
     #[arg(long, value_name = "POLICY")]
     pub network: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Map {
+    /// The pool to make the sandboxes in
+    #[arg(long)]
+    pub pool: PoolId,
+    /// How many run at once
+    #[arg(short, long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub jobs: u32,
+    #[command(flatten)]
+    pub command: CommandArgs,
 }
 
 #[derive(Args)]
@@ -219,7 +243,7 @@ pub struct Foreground {
     pub command: CommandArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct CommandArgs {
     /// The directory to run in
     #[arg(short, long, value_name = "DIR")]
@@ -233,6 +257,18 @@ pub struct CommandArgs {
     /// The program and its arguments. No shell sees them
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     argv: Vec<OsString>,
+}
+
+impl CommandArgs {
+    /// With `argument` in place of each word that is exactly `{}`, or else at the end.
+    pub fn with_argument(&self, argument: &OsStr) -> Command {
+        let mut args = self.clone();
+        if !args.argv.iter().any(|word| word == "{}") {
+            args.argv.push("{}".into());
+        }
+        args.argv.iter_mut().filter(|word| *word == "{}").for_each(|word| *word = argument.into());
+        args.into()
+    }
 }
 
 impl From<CommandArgs> for Command {

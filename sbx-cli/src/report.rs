@@ -87,6 +87,11 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
         Value::String(text) => inert(text),
+        Value::Object(pairs) => pairs
+            .iter()
+            .map(|(name, value)| format!("{}={}", inert(name), cell(value)))
+            .collect::<Vec<_>>()
+            .join(","),
         other => inert(other),
     }
 }

@@ -1,86 +1,162 @@
-//! One HTTP request: its credentials, its deadline, and its refusal as an [`Error`].
+//! One HTTP request: its credentials, its attempts, and its refusal as an [`Error`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use sbx_io::{Body, body};
-use sbx_protocol::TOKEN_HEADER;
 use sbx_protocol::exec::{START_FAILURE_HEADER, StartFailure};
 use sbx_protocol::json::{self, ErrorBody};
-use sbx_protocol::token::Token;
+use sbx_protocol::token::{Token, hex_digest};
+use sbx_protocol::{TOKEN_HEADER, headers};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::retry::{Repeat, Retry};
+use crate::server::Server;
 use crate::{Client, Error};
 
-/// How long any answer may stall. A running command pings well within it.
-pub const PATIENCE: Duration = Duration::from_secs(70);
 const JSON_BYTES: usize = 256 * 1024 * 1024;
 const REFUSAL_BYTES: usize = 1024 * 1024;
 
-#[derive(Clone)]
-pub struct Call<'a> {
-    client: &'a Client,
+#[must_use]
+pub struct Call {
+    client: Client,
+    /// The job's server, and the token to show it. `None` for the Jobs API.
+    to: Option<(Arc<Server>, Token)>,
     method: Method,
     url: String,
-    token: Option<&'a Token>,
-    content_type: Option<&'static str>,
+    headers: Vec<(&'static str, String)>,
     body: Bytes,
     patience: Duration,
+    repeat: Repeat,
 }
 
-impl<'a> Call<'a> {
-    pub fn new(client: &'a Client, method: Method, url: String, token: Option<&'a Token>) -> Self {
-        Self {
-            client,
-            method,
-            url,
-            token,
-            content_type: None,
-            body: Bytes::new(),
-            patience: PATIENCE,
-        }
+impl Call {
+    pub fn new(client: &Client, method: Method, url: String) -> Self {
+        let repeat = if method == Method::GET { Repeat::Harmless } else { Repeat::Harmful };
+        let (headers, body, patience) = (Vec::new(), Bytes::new(), client.timing.patience);
+        Self { client: client.clone(), to: None, method, url, headers, body, patience, repeat }
+    }
+
+    pub fn to(server: &Arc<Server>, token: Token, method: Method, path: &str) -> Self {
+        let call = Self::new(&server.client, method, format!("{}{path}", server.url));
+        Self { to: Some((server.clone(), token)), ..call.header(headers::JOB, &server.job) }
+    }
+
+    pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.add_header(name, value);
+        self
+    }
+
+    pub fn add_header(&mut self, name: &'static str, value: impl ToString) {
+        self.headers.retain(|(known, _)| *known != name);
+        self.headers.push((name, value.to_string()));
     }
 
     pub fn json(self, value: &impl Serialize) -> Self {
-        Self { content_type: Some("application/json"), body: json::to_vec(value).into(), ..self }
+        Self { body: json::to_vec(value).into(), ..self.header("content-type", "application/json") }
     }
 
     pub fn bytes(self, body: Bytes) -> Self {
-        Self { content_type: Some("application/octet-stream"), body, ..self }
+        Self { body, ..self.header("content-type", "application/octet-stream") }
     }
 
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
 
-    pub async fn send(self) -> Result<Response<Body>, Error> {
-        let request = Request::builder().method(self.method).uri(self.url).body(self.body);
-        let mut request = request.map_err(|error| Error::Invalid(format!("bad URL: {error}")))?;
-        *request.headers_mut() = credentials(self.client, self.token)?;
-        let content_type = self.content_type.map(HeaderValue::from_static);
-        request.headers_mut().extend(content_type.map(|value| (header::CONTENT_TYPE, value)));
-        let sent =
-            tokio::time::timeout(self.patience, self.client.seams.transport.send(request)).await;
-        let response = sent
-            .map_err(|_| Error::Timeout(self.patience))?
-            .map_err(|error| Error::Transport { cause: error.cause, unsent: error.unsent })?;
-        if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+    pub fn repeated(self, repeat: Repeat) -> Self {
+        Self { repeat, ..self }
+    }
+
+    /// Only for a server that has the `keys` feature. Without the caller's key, a fresh one.
+    pub fn keyed(self, callers_key: Option<&str>) -> Self {
+        let fresh: [u8; 16] = self.client.seams.random.bytes();
+        self.header(headers::KEY, hex_digest(&[callers_key.map_or(&fresh, str::as_bytes)]))
+            .repeated(Repeat::Keyed)
+    }
+
+    /// For this run of the server only: the next one would not know the key.
+    pub fn until_restart(self) -> Self {
+        let boot = self.server().and_then(|server| server.greeting().boot);
+        boot.into_iter().fold(self, |call, boot| call.header(headers::BOOT, boot))
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub fn server(&self) -> Option<&Arc<Server>> {
+        self.to.as_ref().map(|(server, _)| server)
+    }
+
+    pub fn repeat(&self) -> Repeat {
+        self.repeat
+    }
+
+    /// Sends it once. Anything but a success is an error.
+    pub async fn attempt(&self) -> Result<Response<Body>, Error> {
+        loop {
+            let bearer = self.client.token();
+            let request = Request::builder().method(&self.method).uri(&self.url);
+            let request = self
+                .headers
+                .iter()
+                .fold(request, |request, (name, value)| request.header(*name, value));
+            let mut request = request
+                .body(self.body.clone())
+                .map_err(|error| Error::Invalid(format!("bad request: {error}")))?;
+            request
+                .headers_mut()
+                .extend(credentials(&bearer, self.to.as_ref().map(|(_, token)| token))?);
+            let response =
+                tokio::time::timeout(self.patience, self.client.seams.transport.send(request))
+                    .await
+                    .map_err(|_| Error::Timeout(self.patience))?
+                    .map_err(|error| Error::Transport {
+                        cause: error.cause,
+                        unsent: error.unsent,
+                    })?;
+            match response.status() {
+                status if status.is_success() => return Ok(response),
+                // The token was rotated while the request was on its way.
+                StatusCode::UNAUTHORIZED
+                    if !self.client.token().matches(bearer.expose().as_bytes()) => {}
+                _ => return Err(refusal(response, self.client.timing.patience).await),
+            }
+        }
+    }
+
+    /// Sends it until a whole answer, of at most `limit` bytes, has arrived.
+    pub async fn collect(&self, limit: usize) -> Result<Response<Bytes>, Error> {
+        let mut retry = Retry::new(&self.client);
+        loop {
+            let attempt = async {
+                let (head, body) = self.attempt().await?.into_parts();
+                let stall = self.patience.min(self.client.timing.patience);
+                Ok(Response::from_parts(head, body::collect(body, limit, stall).await?))
+            };
+            match attempt.await {
+                Ok(response) => return Ok(response),
+                Err(error) => retry.after(self, error).await?,
+            }
+        }
     }
 
     pub async fn parse<T: DeserializeOwned>(self) -> Result<T, Error> {
-        parse(self.send().await?).await
+        serde_json::from_slice(self.collect(JSON_BYTES).await?.body())
+            .map_err(|error| Error::Protocol(error.to_string()))
+    }
+
+    pub async fn send(self) -> Result<(), Error> {
+        self.collect(JSON_BYTES).await.map(drop)
     }
 }
 
-pub async fn parse<T: DeserializeOwned>(response: Response<Body>) -> Result<T, Error> {
-    let json = body::collect(response.into_body(), JSON_BYTES, PATIENCE).await?;
-    serde_json::from_slice(&json).map_err(|error| Error::Protocol(error.to_string()))
-}
-
 /// The bearer is for the Jobs API and its proxy; `token` is for the server behind it.
-pub fn credentials(client: &Client, token: Option<&Token>) -> Result<HeaderMap, Error> {
+pub fn credentials(bearer: &Token, token: Option<&Token>) -> Result<HeaderMap, Error> {
     let secret = |text: &str| {
         let unfit = |_| Error::Invalid("a token holds characters that no header can".into());
         let mut value = HeaderValue::from_str(text).map_err(unfit)?;
@@ -88,26 +164,36 @@ pub fn credentials(client: &Client, token: Option<&Token>) -> Result<HeaderMap, 
         Ok::<_, Error>(value)
     };
     let mut headers = HeaderMap::new();
-    headers.insert(header::AUTHORIZATION, secret(&format!("Bearer {}", client.token.expose()))?);
+    headers.insert(header::AUTHORIZATION, secret(&format!("Bearer {}", bearer.expose()))?);
     if let Some(token) = token {
         headers.insert(TOKEN_HEADER, secret(token.expose())?);
     }
     Ok(headers)
 }
 
-async fn refusal(response: Response<Body>) -> Error {
+async fn refusal(response: Response<Body>, patience: Duration) -> Error {
     let (head, body) = response.into_parts();
-    let body = body::collect(body, REFUSAL_BYTES, PATIENCE).await.unwrap_or_default();
+    let body = body::collect(body, REFUSAL_BYTES, patience).await.unwrap_or_default();
     let message = serde_json::from_slice::<ErrorBody>(&body).map_or_else(
         |_| head.status.canonical_reason().unwrap_or("refused").into(),
         |body| body.error,
     );
     let failure = head.headers.get(START_FAILURE_HEADER);
-    match failure.and_then(|value| StartFailure::from_header(value.as_bytes())) {
-        Some(failure) => Error::CannotRun { failure, message },
-        None if matches!(head.status, StatusCode::BAD_REQUEST | StatusCode::CONFLICT) => {
-            Error::Invalid(message)
-        }
-        None => Error::Http { status: head.status, message },
+    if let Some(failure) = failure.and_then(|value| StartFailure::from_header(value.as_bytes())) {
+        return Error::CannotRun { failure, message };
     }
+    match head.status.as_u16() {
+        400 | 409 | 413 | 422 => Error::Invalid(message),
+        410 => Error::OutputLost(message),
+        429 => Error::RateLimited { message, retry_after: retry_after(&head.headers) },
+        _ => Error::Http { status: head.status, message },
+    }
+}
+
+/// From the Hub's `RateLimit: "api";r=0;t=SECONDS`, else from `Retry-After`.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = |name| headers.get(name)?.to_str().ok();
+    let reset = text("ratelimit")
+        .and_then(|limit| limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
+    reset.or(text("retry-after"))?.trim().parse().ok().map(Duration::from_secs)
 }

@@ -11,7 +11,10 @@ use crate::{Error, Sandbox};
 
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Command(ExecRequest);
+pub struct Command {
+    request: ExecRequest,
+    key: Option<String>,
+}
 
 pub(crate) fn text(os: impl AsRef<OsStr>) -> String {
     os_text::encode(os.as_ref().as_encoded_bytes())
@@ -20,54 +23,67 @@ pub(crate) fn text(os: impl AsRef<OsStr>) -> String {
 impl Command {
     /// A program and its arguments. No shell sees them.
     pub fn new(argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        Self(ExecRequest::new(Cmd::Argv(argv.into_iter().map(text).collect())))
+        Self {
+            request: ExecRequest::new(Cmd::Argv(argv.into_iter().map(text).collect())),
+            key: None,
+        }
     }
 
     /// A script for `/bin/sh -c`.
     pub fn shell(script: impl AsRef<OsStr>) -> Self {
-        Self(ExecRequest::new(Cmd::Shell(text(script))))
+        Self { request: ExecRequest::new(Cmd::Shell(text(script))), key: None }
     }
 
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        self.0.env.insert(text(name), text(value));
+        self.request.env.insert(text(name), text(value));
         self
     }
 
     /// In a pool, relative to the home.
     pub fn cwd(mut self, dir: impl AsRef<OsStr>) -> Self {
-        self.0.cwd = Some(text(dir));
+        self.request.cwd = Some(text(dir));
         self
     }
 
     /// Once it passes, the command and all its descendants are killed.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.0.timeout = Some(timeout.as_secs_f64());
+        self.request.timeout = Some(timeout.as_secs_f64());
         self
     }
 
     /// All of the command's input. Without it or [`Self::open_stdin`], there is none.
     pub fn stdin(mut self, input: impl Into<String>) -> Self {
-        self.0.stdin = Some(input.into());
+        self.request.stdin = Some(input.into());
         self
     }
 
     /// Input will follow, through [`crate::Process::write_stdin`].
     pub fn open_stdin(mut self) -> Self {
-        self.0.open_stdin = Some(true);
+        self.request.open_stdin = Some(true);
         self
     }
 
     /// A name of your own, shown in the list of processes.
     pub fn tag(mut self, tag: impl Into<String>) -> Self {
-        self.0.tag = Some(tag.into());
+        self.request.tag = Some(tag.into());
         self
     }
 
-    pub(crate) async fn into_request(self, sandbox: &Sandbox) -> Result<ExecRequest, Error> {
-        self.0.check()?;
-        if self.0.open_stdin.is_some() {
-            sandbox.server.require(feature::STDIN).await?;
+    /// Your own idempotency key. Until 5 minutes after the command has ended, starting it again in
+    /// the same sandbox, from any process, runs nothing and gives the first answer.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.key = Some(key.into());
+        self
+    }
+
+    pub(crate) fn into_request(
+        self,
+        sandbox: &Sandbox,
+    ) -> Result<(ExecRequest, Option<String>), Error> {
+        self.request.check()?;
+        if self.request.open_stdin.is_some() {
+            sandbox.server.require(feature::STDIN)?;
         }
-        Ok(self.0)
+        Ok((self.request, self.key))
     }
 }

@@ -19,12 +19,29 @@ pub enum Error {
     PoolGone(PoolId),
     #[error("pool {pool} is full, and may not grow past {max_hosts} host(s)")]
     PoolFull { pool: PoolId, max_hosts: u32 },
+    #[error("others keep taking the room that pool {0} finds")]
+    PoolBusy(PoolId),
+    #[error("this handle on pool {0} is closed")]
+    PoolClosed(PoolId),
+    #[error("job {0} has ended")]
+    JobEnded(JobId),
+    #[error("job {job} cannot be used: {reason}")]
+    NotTrusted { job: JobId, reason: &'static str },
+    /// The request may or may not have taken effect, and repeating it was not safe or did not help.
+    #[error("the outcome is unknown: {0}")]
+    OutcomeUnknown(Box<Error>),
+    /// The command was started, once, but the rest of its output cannot be had.
+    #[error("the command's output was lost: {0}")]
+    OutputLost(String),
+    /// The service still refused when the time for retries ran out.
+    #[error("{message} (HTTP 429)")]
+    RateLimited { message: String, retry_after: Option<Duration> },
     #[error("{0}")]
     FileNotFound(String),
     /// The program is missing or cannot be executed.
     #[error("{message}")]
     CannotRun { failure: StartFailure, message: String },
-    /// The job has been cancelled.
+    /// The job has been cancelled, or idles out.
     #[error("job {job} did not start: {reason}")]
     StartFailed { job: JobId, reason: String },
     #[error("the sandbox's server lacks the `{0}` feature")]
@@ -36,7 +53,7 @@ pub enum Error {
     /// Any other refusal, by the Jobs API, its proxy or the server.
     #[error("{message} (HTTP {})", status.as_u16())]
     Http { status: StatusCode, message: String },
-    /// Unless `unsent`, the request may have taken effect.
+
     #[error("the connection failed: {cause}")]
     Transport { cause: String, unsent: bool },
     #[error("no answer for {0:?}")]
@@ -49,6 +66,24 @@ pub enum Error {
 }
 
 impl Error {
+    /// The error behind an unknown outcome, or else this one.
+    pub fn cause(&self) -> &Self {
+        match self {
+            Self::OutcomeUnknown(cause) => cause,
+            _ => self,
+        }
+    }
+
+    /// How long the service has asked us to stay away, up to an hour.
+    pub(crate) fn retry_after(&self) -> Duration {
+        match self {
+            Self::RateLimited { retry_after: Some(wait), .. } => {
+                Duration::from_secs(3600).min(*wait)
+            }
+            _ => Duration::ZERO,
+        }
+    }
+
     pub(crate) fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Http { status, .. } => Some(*status),

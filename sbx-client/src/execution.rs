@@ -2,20 +2,19 @@
 
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::Method;
-use sbx_io::{Body, body};
+
 use sbx_protocol::event::{Event, Exit};
 use sbx_protocol::exec::{Encoding, ExecRequest, Killed, Signalled, StdinState};
 use sbx_protocol::health::feature;
 use sbx_protocol::ids::ProcessId;
 use sbx_protocol::limits;
 
-use crate::call::PATIENCE;
+use crate::events::Events;
 use crate::{Command, Error, Sandbox};
 
 const COLLECTED_BYTES: usize = 256 * 1024 * 1024;
-const EVENT_BYTES: usize = 8 * 1024 * 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum OutputEvent {
@@ -41,13 +40,11 @@ pub struct Execution {
 
 impl Execution {
     pub(crate) async fn start(sandbox: &Sandbox, command: Command) -> Result<Self, Error> {
+        let (request, key) = command.into_request(sandbox)?;
         // A server without the extension ignores this and sends text.
-        let request = ExecRequest {
-            encoding: Some(Encoding::Base64),
-            ..command.into_request(sandbox).await?
-        };
-        let response = sandbox.send(sandbox.call(Method::POST, "/exec").json(&request)).await?;
-        let mut events = Events { body: response.into_body(), unread: BytesMut::new() };
+        let request = ExecRequest { encoding: Some(Encoding::Base64), ..request };
+        let mut events =
+            Events::new(sandbox.clone(), sandbox.start_call("/exec", &request, key).await?);
         let Event::Start { id, .. } = events.next().await? else {
             return Err(Error::Protocol("the first event is not `start`".into()));
         };
@@ -75,8 +72,7 @@ impl Execution {
                 }
                 Event::Exit(exit) => {
                     self.exit = Some(exit);
-                    // Only a connection that was read to its end can be used again.
-                    let _ = body::next(&mut self.events.body, Duration::from_millis(50)).await;
+                    self.events.finish().await;
                 }
                 Event::Start { .. } | Event::Ping | Event::Unknown => {}
             }
@@ -97,33 +93,6 @@ impl Execution {
             process.kill().await?;
         }
         Err(Error::TooLarge(COLLECTED_BYTES))
-    }
-}
-
-struct Events {
-    body: Body,
-    unread: BytesMut,
-}
-
-impl Events {
-    async fn next(&mut self) -> Result<Event, Error> {
-        let mut searched = 0;
-        loop {
-            if let Some(end) = memchr::memchr(b'\n', &self.unread[searched..]) {
-                let line = self.unread.split_to(searched + end + 1);
-                return serde_json::from_slice(&line)
-                    .map_err(|error| Error::Protocol(error.to_string()));
-            }
-            searched = self.unread.len();
-            if searched > EVENT_BYTES {
-                return Err(Error::Protocol(format!("an event of over {EVENT_BYTES} bytes")));
-            }
-            let Some(piece) = body::next(&mut self.body, PATIENCE).await? else {
-                let cause = "the output ended before the command did".into();
-                return Err(Error::Transport { cause, unsent: false });
-            };
-            self.unread.extend_from_slice(&piece);
-        }
     }
 }
 
@@ -151,7 +120,7 @@ impl Process {
 
     /// Signals the command's process group. Returns whether it was running.
     pub async fn signal(&self, signal: i32) -> Result<bool, Error> {
-        self.sandbox.server.require(feature::SIGNAL).await?;
+        self.sandbox.server.require(feature::SIGNAL)?;
         let call = self
             .sandbox
             .call(Method::POST, &format!("/processes/{}/signal?signal={signal}", self.id));

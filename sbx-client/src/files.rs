@@ -5,16 +5,17 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use http::{HeaderValue, Method, Response, StatusCode};
-use sbx_io::{Body, body};
+use http::{HeaderValue, Method, StatusCode};
+
 use sbx_protocol::files::{Entry, IDENTITY_HEADER, Mode, Page, Upload};
 use sbx_protocol::health::feature;
 use sbx_protocol::query::Query;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::call::{self, PATIENCE};
+use crate::call::Call;
 use crate::command::text;
+use crate::retry::Repeat;
 use crate::{Error, Sandbox};
 
 const RANGE_BYTES: usize = 4 * 1024 * 1024;
@@ -36,18 +37,15 @@ impl<'a> Files<'a> {
         Self { sandbox }
     }
 
-    async fn send(
-        self,
-        method: Method,
-        route: &str,
-        query: Query,
-        body: Bytes,
-    ) -> Result<Response<Body>, Error> {
-        let call = self.sandbox.call(method, &format!("/files/{route}{query}")).bytes(body);
-        self.sandbox.send(call).await.map_err(|error| match error {
+    fn call(self, method: Method, route: &str, query: Query) -> Call {
+        self.sandbox.call(method, &format!("/files/{route}{query}"))
+    }
+
+    fn explain(self, error: Error) -> Error {
+        match self.sandbox.explain(error) {
             Error::Http { status: StatusCode::NOT_FOUND, message } => Error::FileNotFound(message),
             other => other,
-        })
+        }
     }
 
     async fn ask<T: DeserializeOwned>(
@@ -56,11 +54,11 @@ impl<'a> Files<'a> {
         route: &str,
         query: Query,
     ) -> Result<T, Error> {
-        call::parse(self.send(method, route, query, Bytes::new()).await?).await
+        self.call(method, route, query).parse().await.map_err(|error| self.explain(error))
     }
 
-    async fn put(self, route: &str, query: Query, body: Bytes) -> Result<(), Error> {
-        call::parse::<IgnoredAny>(self.send(Method::PUT, route, query, body).await?).await.map(drop)
+    async fn send(self, call: Call) -> Result<(), Error> {
+        call.send().await.map_err(|error| self.explain(error))
     }
 
     /// Does not follow a final symlink.
@@ -91,12 +89,13 @@ impl<'a> Files<'a> {
 
     /// Makes parents too. A directory that exists is no error.
     pub async fn mkdir(self, dir: impl AsRef<Path>) -> Result<(), Error> {
-        self.ask::<IgnoredAny>(Method::POST, "mkdir", at(dir.as_ref())).await.map(drop)
+        self.send(self.call(Method::POST, "mkdir", at(dir.as_ref())).repeated(Repeat::Harmless))
+            .await
     }
 
     pub async fn delete(self, path: impl AsRef<Path>, recursive: bool) -> Result<(), Error> {
         let query = at(path.as_ref()).with("recursive", recursive);
-        self.ask::<IgnoredAny>(Method::DELETE, "delete", query).await.map(drop)
+        self.send(self.call(Method::DELETE, "delete", query)).await
     }
 
     /// Up to 512 MiB; [`Self::download`] has no limit.
@@ -151,12 +150,9 @@ impl<'a> Files<'a> {
 
     async fn range(self, path: &Path, index: u64) -> Result<(Bytes, Option<HeaderValue>), Error> {
         let query = at(path).with("offset", index * RANGE_BYTES as u64).with("length", RANGE_BYTES);
-        let (mut head, body) =
-            self.send(Method::GET, "read", query, Bytes::new()).await?.into_parts();
-        Ok((
-            body::collect(body, RANGE_BYTES, PATIENCE).await?,
-            head.headers.remove(IDENTITY_HEADER),
-        ))
+        let answer = self.call(Method::GET, "read", query).collect(RANGE_BYTES).await;
+        let (mut head, body) = answer.map_err(|error| self.explain(error))?.into_parts();
+        Ok((body, head.headers.remove(IDENTITY_HEADER)))
     }
 
     /// Replaces the file, or on an error leaves the old one whole. Makes missing parents.
@@ -179,9 +175,12 @@ impl<'a> Files<'a> {
         let first = next_range(&mut source, 0).await?;
         if first.len() < RANGE_BYTES {
             let size = first.len() as u64;
-            return self.put("write", target, first).await.map(|()| size);
+            return self
+                .send(self.call(Method::PUT, "write", target).bytes(first))
+                .await
+                .map(|()| size);
         }
-        self.sandbox.server.require(feature::UPLOADS).await?;
+        self.sandbox.server.require(feature::UPLOADS)?;
         let Upload { id, .. } = self.ask(Method::POST, "uploads", target).await?;
         let route = &format!("uploads/{id}");
 
@@ -195,13 +194,15 @@ impl<'a> Files<'a> {
             |range| {
                 let offset = Query::default().with("offset", size);
                 size += range.len() as u64;
-                self.put(route, offset, range)
+                self.send(
+                    self.call(Method::PUT, route, offset).bytes(range).repeated(Repeat::Harmless),
+                )
             },
         );
         let sent = sent.await;
         let end = if sent.is_ok() { Method::POST } else { Method::DELETE };
-        let ended = self.ask::<IgnoredAny>(end, route, Query::default()).await;
-        sent.and(ended).map(|_| size)
+        let ended = self.send(self.call(end, route, Query::default())).await;
+        sent.and(ended).map(|()| size)
     }
 }
 

@@ -16,32 +16,46 @@
 //! Dropping a handle ends nothing: a sandbox lives until it is killed or has been idle too long.
 #![forbid(unsafe_code)]
 
+mod adoption;
 mod call;
 mod client;
 mod command;
+mod dedicated;
 mod error;
+mod events;
 mod execution;
 mod files;
 mod jobs;
+mod kill;
+mod launch;
+mod listing;
 mod local;
 mod pool;
+mod retry;
 mod sandbox;
 mod server;
 mod transport;
 
-pub use client::{Client, Seams};
+pub use adoption::Adoption;
+pub use client::{Client, Seams, Timing};
 pub use command::Command;
+pub use dedicated::SandboxOptions;
 pub use error::Error;
 pub use execution::{Execution, Output, OutputEvent, Process};
 pub use files::Files;
+pub use launch::JobOptions;
+pub use listing::SandboxInfo;
 pub use local::LocalBackend;
-pub use pool::{MemberOptions, PoolInfo, PoolOptions, SandboxPool};
-pub use sandbox::{Sandbox, SandboxInfo, SandboxOptions};
+pub use pool::{
+    CacheStore, Closed, DirectoryStore, MemberOptions, PoolInfo, PoolOptions, SandboxPool,
+};
+pub use sandbox::Sandbox;
 pub use sbx_protocol::env::Env;
 pub use sbx_protocol::event::Exit;
 pub use sbx_protocol::exec::{ProcessInfo, StartFailure, Started};
 pub use sbx_protocol::files::{Entry, Kind, Mode};
 pub use sbx_protocol::ids::{JobId, PoolId, ProcessId, SandboxId};
+pub use sbx_protocol::jobs::Labels;
 pub use sbx_protocol::token::Token;
-pub use server::JobOptions;
+
 pub use transport::Transport;

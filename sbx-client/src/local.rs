@@ -18,16 +18,27 @@ use sbx_protocol::local::{
 };
 
 use crate::call::Call;
-use crate::{Client, Error, Seams, Transport, transport};
+use crate::retry::Repeat;
+use crate::{CacheStore, Client, DirectoryStore, Error, Seams, Timing, Transport, transport};
 
 pub struct LocalBackend {
     home: PathBuf,
+    cache: Option<Arc<dyn CacheStore>>,
 }
 
 impl LocalBackend {
     /// The backend whose state is in `home`.
     pub fn at(home: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(Self { home: std::path::absolute(home)? })
+        Ok(Self {
+            home: std::path::absolute(home)?,
+            cache: DirectoryStore::from_env().map(|store| Arc::new(store) as _),
+        })
+    }
+
+    /// Keeps the pool cache elsewhere than under `HF_HOME`.
+    #[must_use]
+    pub fn with_cache(self, store: impl CacheStore + 'static) -> Self {
+        Self { cache: Some(Arc::new(store)), ..self }
     }
 
     /// The backend of `SBX_HOME`: by default `$XDG_STATE_HOME/sbx`, else `~/.local/state/sbx`.
@@ -52,7 +63,7 @@ impl LocalBackend {
             return Ok(None);
         }
         let (presence, _turn) = self.arrive()?;
-        self.address()?.map(|address| client(address, presence)).transpose()
+        self.address()?.map(|address| client(self, address, presence)).transpose()
     }
 
     /// Like [`Self::connect`], but first starts the backend with the program `sbx` if need be.
@@ -60,21 +71,21 @@ impl LocalBackend {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.home).doing(self.unusable())?;
         let (presence, _turn) = self.arrive()?;
         if let Some(address) = self.address()? {
-            return client(address, presence);
+            return client(self, address, presence);
         }
         let said = self.spawn(sbx.as_ref())?;
         let failed =
             || io::Error::other(format!("the local backend did not start: {}", said.trim()));
-        client(self.address()?.ok_or_else(failed)?, presence)
+        client(self, self.address()?.ok_or_else(failed)?, presence)
     }
 
     /// Ends the backend and all its jobs. Returns whether it was running.
     pub async fn stop(&self) -> Result<bool, Error> {
         let Some(client) = self.connect()? else { return Ok(false) };
         let url = format!("{}{STOP_PATH}", client.endpoint);
-        match Call::new(&client, Method::POST, url, None).send().await {
+        match Call::new(&client, Method::POST, url).repeated(Repeat::Pointless).send().await {
             // It may be gone before it has answered.
-            Ok(_) | Err(Error::Transport { unsent: false, .. }) => {}
+            Ok(()) | Err(Error::Transport { unsent: false, .. }) => {}
             Err(error) => return Err(error),
         }
         let running = self.open(BACKEND_LOCK)?;
@@ -141,14 +152,21 @@ impl LocalBackend {
     }
 }
 
-fn client(address: Address, presence: File) -> Result<Client, Error> {
+fn client(backend: &LocalBackend, address: Address, presence: File) -> Result<Client, Error> {
     let http = transport::loopback().map_err(io::Error::other)?;
     let seams = Seams {
         transport: Arc::new(Present { http, _presence: presence }),
         clock: Arc::new(SystemClock),
         random: Arc::new(SystemRandom),
+        cache: backend.cache.clone(),
     };
-    Ok(Client::with_seams(&address.endpoint, address.token, seams))
+    // Its lists do not lag, and once it has stopped it does not come back to the same port.
+    let timing = Timing {
+        retry_for: Duration::from_secs(5),
+        list_lag: Duration::from_secs(1),
+        ..Timing::default()
+    };
+    Ok(Client::with_seams(&address.endpoint, address.token, seams).with_timing(timing))
 }
 
 /// A transport that keeps the backend up for as long as anything can still send through it.

@@ -1,133 +1,94 @@
 //! A handle on one sandbox.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use http::{HeaderMap, Method, Response, StatusCode};
-use sbx_io::Body;
-use sbx_protocol::env::Env;
-use sbx_protocol::exec::{ProcessInfo, Started};
-use sbx_protocol::ids::{PoolId, ProcessId, SandboxId};
+use http::{HeaderMap, Method, StatusCode};
+use sbx_io::planted;
+use sbx_protocol::exec::{ExecRequest, ProcessInfo, Started};
+
+use sbx_protocol::health::feature;
+use sbx_protocol::ids::{MemberId, ProcessId, SandboxId};
 use sbx_protocol::job_settings::label;
-use sbx_protocol::jobs::{Job, JobSpec, Labels, Stage};
-use sbx_protocol::pool::{ListedMember, MemberToken};
+use sbx_protocol::jobs::Job;
+use sbx_protocol::pool::MemberToken;
 use sbx_protocol::token::Token;
 use serde::de::DeserializeOwned;
 
 use crate::call::{self, Call};
+use crate::retry::Repeat;
 use crate::server::Server;
-use crate::{Client, Command, Error, Execution, Files, JobOptions, Output, Process};
-
-/// How to make a dedicated sandbox.
-#[derive(Clone, Default)]
-pub struct SandboxOptions {
-    pub job: JobOptions,
-    pub env: Env,
-    /// Like `env`, but the Jobs API never shows them again.
-    pub secrets: Env,
-    pub labels: Labels,
-}
-
-#[derive(Debug, Clone)]
-pub struct SandboxInfo {
-    pub id: SandboxId,
-    pub pool: Option<PoolId>,
-    pub image: Option<String>,
-    pub created_at: SystemTime,
-}
+use crate::{Client, Command, Error, Execution, Files, Output, Process};
 
 #[derive(Clone)]
 pub struct Sandbox {
     pub(crate) server: Arc<Server>,
+    pub(crate) token: Token,
     id: SandboxId,
-    token: Token,
 }
 
-fn is_host(job: &Job) -> bool {
+pub(crate) fn is_host(job: &Job) -> bool {
     job.label(label::MODE) == Some(label::MODE_POOL)
 }
 
-impl Sandbox {
-    /// Starts a job that is this one sandbox.
-    pub async fn create(client: &Client, options: SandboxOptions) -> Result<Self, Error> {
-        let SandboxOptions { job, env, secrets, labels } = options;
-        // They would configure the server, or pass the job off as another.
-        let variables = env.keys().chain(secrets.keys()).filter(|name| name.starts_with("SBX_"));
-        if let Some(name) =
-            variables.chain(labels.keys().filter(|name| name.starts_with(label::SANDBOX))).next()
-        {
-            return Err(Error::Invalid(format!("the name {name} is reserved for sbx")));
-        }
-        let mut spec = JobSpec { secrets, ..JobSpec::default() };
-        spec.workload.environment = env;
-        spec.workload.labels = labels;
-        spec.workload.labels.insert(label::MODE.into(), label::MODE_DEDICATED.into());
-        Ok(Self::dedicated(Server::boot(client, &job, spec).await?))
+pub(crate) fn check_names<'a>(
+    mut names: impl Iterator<Item = &'a String>,
+    reserved: &str,
+) -> Result<(), Error> {
+    match names.find(|name| name.starts_with(reserved)) {
+        Some(name) => Err(Error::Invalid(format!("the name {name} is reserved for sbx"))),
+        None => Ok(()),
     }
+}
 
-    fn dedicated(server: Arc<Server>) -> Self {
+impl Sandbox {
+    /// `server` must have been greeted.
+    pub(crate) fn dedicated(server: Arc<Server>) -> Self {
         let id = SandboxId { job: server.job.clone(), member: None };
-        Self { id, token: server.token.clone(), server }
+        Self { id, token: server.greeting().token, server }
     }
 
     pub(crate) fn pooled(server: Arc<Server>, member: MemberToken) -> Self {
         let id = SandboxId { job: server.job.clone(), member: Some(member.id) };
-        Self { id, token: member.token, server }
+        let token = if planted("host-token-as-sandbox-token") {
+            server.greeting().token
+        } else {
+            member.token
+        };
+        Self { id, token, server }
     }
 
-    /// Finds a sandbox by its id alone, from any process that has the same token.
-    pub async fn connect(client: &Client, id: &SandboxId) -> Result<Self, Error> {
-        let gone = || Error::SandboxGone(id.clone());
-        let job = client.live_job(&id.job).await?.ok_or_else(gone)?;
-        let server = Server::of_job(client, &job)?;
-        match (&id.member, is_host(&job)) {
-            (None, false) => Ok(Self::dedicated(server)),
-            (None, true) => Err(Error::Invalid(format!("{id} is a pool's host, not a sandbox"))),
-            (Some(_), false) => Err(gone()),
-            (Some(member), true) => {
-                match server
-                    .call(Method::GET, &format!("/v1/sandboxes/{member}/token"))
-                    .parse()
-                    .await
-                {
-                    Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Err(gone()),
-                    member => Ok(Self::pooled(server.clone(), member?)),
-                }
+    pub(crate) async fn on_host(host: &Arc<Server>, member: &MemberId) -> Result<Self, Error> {
+        match host.call(Method::GET, &format!("/v1/sandboxes/{member}/token")).parse().await {
+            Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => {
+                Err(Error::SandboxGone(SandboxId {
+                    job: host.job.clone(),
+                    member: Some(member.clone()),
+                }))
             }
+            member => Ok(Self::pooled(host.clone(), member?)),
         }
     }
 
-    /// Every live sandbox, dedicated or pooled, oldest first.
-    pub async fn list(client: &Client) -> Result<Vec<SandboxInfo>, Error> {
-        let of_job = async |job: Job| {
-            let info = |member, created_at| SandboxInfo {
-                id: SandboxId { job: job.id.clone(), member },
-                pool: job.label(label::POOL).and_then(|pool| pool.parse().ok()),
-                image: job.workload.docker_image.clone(),
-                created_at,
-            };
-            if !is_host(&job) {
-                return Ok(vec![info(None, job.created_at.0)]);
+    /// Finds a sandbox by its id alone, from any process that has the token it was started with.
+    pub async fn connect(client: &Client, id: &SandboxId) -> Result<Self, Error> {
+        let gone = || Error::SandboxGone(id.clone());
+        let job = client.live_job(&id.job).await?.ok_or_else(gone)?;
+        if let Some(reason) = client.objection(&job).await? {
+            return Err(Error::NotTrusted { job: job.id, reason });
+        }
+        let server = Server::of_job(client, &job)?;
+        let connected = async {
+            server.greet(Repeat::Harmless).await?;
+            match (&id.member, is_host(&job)) {
+                (None, false) => Ok(Self::dedicated(server.clone())),
+                (None, true) => {
+                    Err(Error::Invalid(format!("{id} is a pool's host, not a sandbox")))
+                }
+                (Some(_), false) => Err(gone()),
+                (Some(member), true) => Self::on_host(&server, member).await,
             }
-            if job.status.stage == Stage::Scheduling {
-                return Ok(Vec::new());
-            }
-            let listed =
-                Server::of_job(client, &job)?.call(Method::GET, "/v1/sandboxes").parse().await;
-            let members: Vec<ListedMember> = match listed {
-                Err(_) if client.live_job(&job.id).await?.is_none() => Vec::new(),
-                listed => listed?,
-            };
-            let at = |ms| SystemTime::UNIX_EPOCH + std::time::Duration::from_millis(ms);
-            Ok::<_, Error>(
-                members.into_iter().map(|m| info(Some(m.info.id), at(m.created_at_ms))).collect(),
-            )
         };
-        let jobs = client.live_jobs(label::SANDBOX, "1").await?;
-        let mut all =
-            futures_util::future::try_join_all(jobs.into_iter().map(&of_job)).await?.concat();
-        all.sort_by_key(|sandbox| sandbox.created_at);
-        Ok(all)
+        connected.await.map_err(|error| if let Error::JobEnded(_) = error { gone() } else { error })
     }
 
     pub fn id(&self) -> &SandboxId {
@@ -137,20 +98,6 @@ impl Sandbox {
     /// What the backend says this sandbox lacks, such as a network.
     pub fn notice(&self) -> Option<&str> {
         self.server.notice.as_deref()
-    }
-
-    /// Ends the sandbox and all its processes. One that has ended already is no error.
-    pub async fn kill(&self) -> Result<(), Error> {
-        let killed = match self.id.member {
-            Some(_) => {
-                self.parse::<serde::de::IgnoredAny>(self.call(Method::DELETE, "")).await.map(drop)
-            }
-            None => self.server.client.cancel_job(&self.id.job).await,
-        };
-        match killed {
-            Err(Error::SandboxGone(_)) => Ok(()),
-            killed => killed,
-        }
     }
 
     /// Runs a command to its end and collects its output. A non-zero exit is not an error.
@@ -165,8 +112,36 @@ impl Sandbox {
 
     /// Starts a command in the background. Its output is discarded.
     pub async fn spawn(&self, command: Command) -> Result<Started, Error> {
-        let request = command.into_request(self).await?;
-        self.parse(self.call(Method::POST, "/processes").json(&request)).await
+        let (request, key) = command.into_request(self)?;
+        self.parse(self.start_call("/processes", &request, key).await?).await
+    }
+
+    /// A call that starts a command, and may be repeated if the server can tell that it is.
+    pub(crate) async fn start_call(
+        &self,
+        route: &str,
+        request: &ExecRequest,
+        key: Option<String>,
+    ) -> Result<Call, Error> {
+        let call = self.call(Method::POST, route).json(request);
+        if key.is_some() {
+            self.server.require(feature::KEYS)?;
+        } else if !self.server.has(feature::KEYS) {
+            return Ok(call);
+        }
+        let call = if planted("command-without-key") {
+            call.repeated(Repeat::Keyed)
+        } else {
+            call.keyed(key.as_deref())
+        };
+        // A pooled sandbox does not outlive its server's memory of keys. A dedicated one can.
+        if self.id.member.is_some() {
+            return Ok(call);
+        }
+        if self.server.greeting().boot.is_none() {
+            self.server.greet(Repeat::Harmless).await.map_err(|error| self.explain(error))?;
+        }
+        Ok(call.until_restart())
     }
 
     /// Running commands, and the last finished ones that nobody was waiting for.
@@ -184,42 +159,46 @@ impl Sandbox {
 
     /// Where `path` of the sandbox's `port` is served, to requests with [`Self::proxy_headers`].
     pub fn proxy_url(&self, port: u16, path: &str) -> String {
-        self.url(&format!("/proxy/{port}/{}", path.strip_prefix('/').unwrap_or(path)))
+        format!(
+            "{}{}/proxy/{port}/{}",
+            self.server.url,
+            self.prefix(),
+            path.strip_prefix('/').unwrap_or(path)
+        )
     }
 
     /// These hold your tokens.
     pub fn proxy_headers(&self) -> Result<HeaderMap, Error> {
-        call::credentials(&self.server.client, Some(&self.token))
+        call::credentials(&self.server.client.token(), Some(&self.token))
     }
 
-    fn url(&self, route: &str) -> String {
-        match &self.id.member {
-            Some(member) => format!("{}/v1/sandboxes/{member}{route}", self.server.url),
-            None => format!("{}/v1{route}", self.server.url),
+    fn prefix(&self) -> String {
+        self.id.member.as_ref().map_or("/v1".into(), |member| format!("/v1/sandboxes/{member}"))
+    }
+
+    pub(crate) fn call(&self, method: Method, route: &str) -> Call {
+        Call::to(&self.server, self.token.clone(), method, &(self.prefix() + route))
+    }
+
+    /// Tells a sandbox that has ended from one that is out of reach.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::OutcomeUnknown(cause) => Error::OutcomeUnknown(Box::new(self.explain(*cause))),
+            Error::JobEnded(_) => Error::SandboxGone(self.id.clone()),
+            // A host does not say whether the token or the id was wrong, and our token is right.
+            Error::Http { status: StatusCode::FORBIDDEN, .. } if self.id.member.is_some() => {
+                Error::SandboxGone(self.id.clone())
+            }
+            Error::Http { status: StatusCode::PRECONDITION_FAILED, .. } => {
+                self.server.forget_boot();
+                error
+            }
+            _ => error,
         }
     }
 
-    pub(crate) fn call(&self, method: Method, route: &str) -> Call<'_> {
-        Call::new(&self.server.client, method, self.url(route), Some(&self.token))
-    }
-
-    /// Sends `call`, telling a sandbox that has ended from one that is out of reach.
-    pub(crate) async fn send(&self, call: Call<'_>) -> Result<Response<Body>, Error> {
-        let error = match call.send().await {
-            Ok(response) => return Ok(response),
-            Err(error) => error,
-        };
-        let is_gone = match error.status().map(|status| status.as_u16()) {
-            // A host does not say whether the token or the id was wrong, and our token is right.
-            Some(403) => self.id.member.is_some(),
-            Some(502..=504) => matches!(self.server.client.live_job(&self.id.job).await, Ok(None)),
-            _ => false,
-        };
-        Err(if is_gone { Error::SandboxGone(self.id.clone()) } else { error })
-    }
-
-    pub(crate) async fn parse<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, Error> {
-        call::parse(self.send(call).await?).await
+    pub(crate) async fn parse<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
+        call.parse().await.map_err(|error| self.explain(error))
     }
 }
 

@@ -1,178 +1,218 @@
-//! One job's server: starting it, finding it again, and calling it.
+//! One job's server: learning its token and features, and noticing that it has ended.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::Method;
+use sbx_io::lock;
+use sbx_protocol::PROTOCOL;
 use sbx_protocol::health::Health;
-use sbx_protocol::ids::{JobId, Nonce};
-use sbx_protocol::job_settings::{SERVER_PROGRAM, label, var};
-use sbx_protocol::jobs::{self, Job, JobSpec, Stage, Workload};
+use sbx_protocol::ids::{BootId, JobId, MemberId, Nonce};
+use sbx_protocol::job_settings::label;
+use sbx_protocol::jobs::{Job, Stage};
+use sbx_protocol::pool::Room;
 use sbx_protocol::token::Token;
-use sbx_protocol::{PROTOCOL, SERVER_PORT};
-use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
 use crate::call::Call;
+use crate::retry::Repeat;
 use crate::{Client, Error};
 
-const JOB_TIMEOUT_SECS: u64 = 86_400;
 const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(150);
-
-/// What a dedicated sandbox and a pool's host have in common.
-#[derive(Debug, Clone, PartialEq)]
-pub struct JobOptions {
-    pub image: String,
-    pub flavor: String,
-    /// The job ends once it has been idle this long. `None`: only after its 24 hours.
-    pub idle_timeout: Option<Duration>,
-    /// How long the job may take to answer.
-    pub start_timeout: Duration,
-}
-
-impl Default for JobOptions {
-    fn default() -> Self {
-        Self {
-            image: "python:3.12".into(),
-            flavor: "cpu-basic".into(),
-            idle_timeout: Some(Duration::from_secs(600)),
-            start_timeout: Duration::from_secs(120),
-        }
-    }
-}
-
-/// The protocol counts whole seconds, and reads 0 as "never".
-pub fn whole_secs(duration: Duration) -> u64 {
-    duration.as_secs().saturating_add(u64::from(duration.subsec_nanos() > 0)).max(1)
-}
+/// The Jobs API is rate limited, so one job is inspected at most this often.
+const SLOWEST_INSPECTION: Duration = Duration::from_secs(2);
 
 pub struct Server {
     pub client: Client,
     pub job: JobId,
     pub url: String,
-    pub token: Token,
+    pub nonce: Nonce,
     /// What the Jobs API says the job lacks.
     pub notice: Option<String>,
-    features: OnceCell<Vec<String>>,
+    greeting: Mutex<Greeting>,
+    fate: tokio::sync::Mutex<Fate>,
+    /// On a host: what one pool handle knows of it.
+    pub usage: Mutex<Usage>,
+}
+
+/// What `/health` told us.
+#[derive(Clone)]
+pub struct Greeting {
+    pub token: Token,
+    pub features: Arc<[String]>,
+    /// `None` once the server is known to have restarted.
+    pub boot: Option<BootId>,
+}
+
+struct Fate {
+    /// How the job ended.
+    end: Option<String>,
+    next_inspection: Instant,
+    interval: Duration,
+}
+
+#[derive(Default)]
+pub struct Usage {
+    /// Only a guess: the host decides.
+    pub free: u32,
+    /// The sandboxes that the handle made, and has not killed.
+    pub made: BTreeMap<MemberId, Token>,
 }
 
 impl Server {
-    /// Starts a job and waits for its server. `spec` holds what is particular to the mode.
-    pub async fn boot(
-        client: &Client,
-        options: &JobOptions,
-        mut spec: JobSpec,
-    ) -> Result<Arc<Self>, Error> {
-        let nonce = Nonce::from_random(client.seams.random.bytes());
-        let Workload { docker_image, command, flavor, environment, labels, .. } =
-            &mut spec.workload;
-        *docker_image = Some(options.image.clone());
-        *command = vec![SERVER_PROGRAM.into()];
-        flavor.clone_from(&options.flavor);
-        environment.insert(var::PORT.into(), SERVER_PORT.to_string());
-        let idle = options.idle_timeout.map(|idle| whole_secs(idle).to_string());
-        environment.extend(idle.map(|secs| (var::IDLE_TIMEOUT.into(), secs)));
-        labels.insert(label::SANDBOX.into(), "1".into());
-        labels.insert(label::NONCE.into(), nonce.to_string());
-        spec.secrets.insert(var::TOKEN.into(), client.token.for_job(&nonce).expose().into());
-        spec.timeout_seconds = Some(JOB_TIMEOUT_SECS);
-        spec.expose.ports = vec![SERVER_PORT];
-
-        let job = client.create_job(&spec).await?;
-        let started = async {
-            let server = Self::of_job(client, &job)?;
-            server.wait_until_ready(options.start_timeout).await?;
-            Ok(server)
-        };
-        let started: Result<_, Error> = started.await;
-        if started.is_err() {
-            // Should this fail too, the job's idle timeout ends it.
-            let _ = client.cancel_job(&job.id).await;
-        }
-        started
-    }
-
+    /// Sends nothing. `job` must be one that we submitted, or have been checked.
     pub fn of_job(client: &Client, job: &Job) -> Result<Arc<Self>, Error> {
         let unfit = || Error::Invalid(format!("job {} is not a sandbox", job.id));
         let nonce: Nonce =
             job.label(label::NONCE).and_then(|n| n.parse().ok()).ok_or_else(unfit)?;
-        let is_ours = |url: &&String| {
-            let host =
-                url.parse::<http::Uri>().ok().and_then(|url| jobs::parse_exposed_host(url.host()?));
-            host == Some((job.id.clone(), SERVER_PORT))
+        let url = job
+            .status
+            .expose_urls
+            .iter()
+            .find(|url| client.is_url_of(&job.id, url))
+            .ok_or_else(unfit)?;
+        let guess =
+            Greeting { token: client.token().for_job(&nonce), features: Arc::new([]), boot: None };
+        let notice = job.status.message.clone().filter(|_| job.status.stage == Stage::Running);
+        Ok(Self::new(client, job.id.clone(), url, nonce, notice, guess))
+    }
+
+    pub fn new(
+        client: &Client,
+        job: JobId,
+        url: &str,
+        nonce: Nonce,
+        notice: Option<String>,
+        greeting: Greeting,
+    ) -> Arc<Self> {
+        let fate = Fate {
+            end: None,
+            next_inspection: Instant::now(),
+            interval: Duration::from_millis(50),
         };
-        Ok(Arc::new(Self {
-            client: client.clone(),
-            job: job.id.clone(),
-            url: job.status.expose_urls.iter().find(is_ours).ok_or_else(unfit)?.clone(),
-            token: client.token.for_job(&nonce),
-            notice: job.status.message.clone().filter(|_| job.status.stage == Stage::Running),
-            features: OnceCell::new(),
-        }))
+        let (client, url) = (client.clone(), url.trim_end_matches('/').into());
+        Arc::new(Self {
+            client,
+            job,
+            url,
+            nonce,
+            notice,
+            greeting: greeting.into(),
+            fate: fate.into(),
+            usage: Mutex::default(),
+        })
+    }
+
+    pub fn greeting(&self) -> Greeting {
+        lock(&self.greeting).clone()
+    }
+
+    pub fn forget_boot(&self) {
+        lock(&self.greeting).boot = None;
+    }
+
+    pub fn has(&self, feature: &str) -> bool {
+        lock(&self.greeting).features.iter().any(|name| name == feature)
+    }
+
+    pub fn require(&self, feature: &'static str) -> Result<(), Error> {
+        self.has(feature).then_some(()).ok_or(Error::MissingFeature(feature))
     }
 
     /// A call with the job's own token.
-    pub fn call(&self, method: Method, path: &str) -> Call<'_> {
-        Call::new(&self.client, method, format!("{}{path}", self.url), Some(&self.token))
+    pub fn call(self: &Arc<Self>, method: Method, path: &str) -> Call {
+        Call::to(self, self.greeting().token, method, path)
     }
 
-    async fn health(&self) -> Result<Vec<String>, Error> {
-        let health: Health =
-            self.call(Method::GET, "/health").patience(HEALTH_PATIENCE).parse().await?;
-        if health.protocol < PROTOCOL {
-            return Err(Error::Protocol(format!("the server speaks protocol {}", health.protocol)));
+    /// Finds the token that the job was started with, and learns its features. Returns how full it
+    /// is, if it is a host that says so.
+    pub async fn greet(self: &Arc<Self>, repeat: Repeat) -> Result<Option<Room>, Error> {
+        let known = self.greeting().token;
+        let others = self.client.all_tokens().into_iter().map(|token| token.for_job(&self.nonce));
+        let others: Vec<Token> =
+            others.filter(|token| !token.matches(known.expose().as_bytes())).collect();
+        for token in [known].into_iter().chain(others) {
+            let call = Call::to(self, token.clone(), Method::GET, "/health").repeated(repeat);
+            let health: Health =
+                call.patience(HEALTH_PATIENCE.min(self.client.timing.patience)).parse().await?;
+            if health.protocol < PROTOCOL {
+                return Err(Error::Protocol(format!(
+                    "the server speaks protocol {}",
+                    health.protocol
+                )));
+            }
+            if let Some(details) = health.details {
+                *lock(&self.greeting) =
+                    Greeting { token, features: details.features.into(), boot: details.boot };
+                return Ok(details.room);
+            }
         }
-        let refused = || Error::Protocol("the server does not accept the job's token".into());
-        Ok(health.details.ok_or_else(refused)?.features)
+        Err(Error::NotTrusted {
+            job: self.job.clone(),
+            reason: "it was started with another token",
+        })
     }
 
-    pub async fn has_feature(&self, feature: &str) -> Result<bool, Error> {
-        Ok(self
-            .features
-            .get_or_try_init(|| self.health())
-            .await?
-            .iter()
-            .any(|name| name == feature))
-    }
-
-    pub async fn require(&self, feature: &'static str) -> Result<(), Error> {
-        self.has_feature(feature).await?.then_some(()).ok_or(Error::MissingFeature(feature))
+    /// False also if the Jobs API could not be asked just now.
+    pub async fn has_ended(&self) -> bool {
+        let mut fate = self.fate.lock().await;
+        if fate.end.is_none() && fate.next_inspection <= Instant::now() {
+            let mut pause = fate.interval;
+            match self.client.inspect_job(&self.job, Repeat::Pointless).await {
+                Ok(Some(job)) if !job.status.stage.is_terminal() => {}
+                Ok(Some(job)) => {
+                    fate.end =
+                        Some(job.status.message.unwrap_or_else(|| job.status.stage.to_string()))
+                }
+                Ok(None) => fate.end = Some("there is no such job".into()),
+                Err(error) => pause = pause.max(error.retry_after()),
+            }
+            fate.next_inspection = Instant::now() + pause;
+            fate.interval = (fate.interval * 2).min(SLOWEST_INSPECTION);
+        }
+        fate.end.is_some()
     }
 
     /// Polls ever more slowly, so that a local job is seen within a millisecond and a remote one
-    /// is not flooded. The Jobs API is rate limited, and is asked more rarely still.
-    pub async fn wait_until_ready(&self, timeout: Duration) -> Result<(), Error> {
+    /// is not flooded. Asks at least once.
+    pub async fn wait_until_ready(
+        self: &Arc<Self>,
+        timeout: Duration,
+    ) -> Result<Option<Room>, Error> {
         let began = Instant::now();
-        let mut next_inspection = Duration::from_millis(100);
-        let reason = loop {
-            match self.features.get_or_try_init(|| self.health()).await {
-                Ok(_) => return Ok(()),
-                Err(Error::Protocol(reason)) => break reason,
-                Err(error) if began.elapsed() >= timeout => break format!("timed out: {error}"),
-                Err(_) => {}
+        loop {
+            let error = match self.greet(Repeat::Pointless).await {
+                Err(error) if !matches!(error, Error::Protocol(_) | Error::NotTrusted { .. }) => {
+                    error
+                }
+                answered => return answered,
+            };
+            if self.has_ended().await {
+                return Err(Error::JobEnded(self.job.clone()));
             }
-            if began.elapsed() >= next_inspection {
-                next_inspection = began.elapsed() + next_inspection.min(Duration::from_secs(2));
-                if let Ok(Some(job)) = self.client.inspect_job(&self.job).await
-                    && job.status.stage.is_terminal()
+            let pause = (began.elapsed() / 8).min(SLOWEST_POLL).max(error.retry_after());
+            if began.elapsed() + pause >= timeout {
+                return Err(error);
+            }
+            sleep(pause).await;
+        }
+    }
+
+    /// Words an error of [`Self::wait_until_ready`] for whoever started the job.
+    pub async fn start_failure(&self, error: Error) -> Error {
+        let end = self.fate.lock().await.end.clone();
+        let reason = match end {
+            Some(end) => {
+                match self.client.last_log_line(&self.job).await.filter(|line| !end.contains(line))
                 {
-                    let status = job.status.message.unwrap_or_else(|| job.status.stage.to_string());
-                    let last = self
-                        .client
-                        .last_logs(&self.job)
-                        .await
-                        .pop()
-                        .filter(|l| !status.contains(l));
-                    break [status]
-                        .into_iter()
-                        .chain(last)
-                        .collect::<Vec<_>>()
-                        .join("; its log ends: ");
+                    Some(line) => format!("{end}; its log ends: {line}"),
+                    None => end,
                 }
             }
-            sleep((began.elapsed() / 8).min(SLOWEST_POLL)).await;
+            None => format!("its last answer was: {error}"),
         };
-        Err(Error::StartFailed { job: self.job.clone(), reason })
+        Error::StartFailed { job: self.job.clone(), reason }
     }
 }

@@ -10,6 +10,7 @@ mod clock;
 pub mod fd_passing;
 mod forward;
 mod net;
+mod planted;
 mod random;
 mod serve;
 
@@ -20,6 +21,7 @@ pub use client::{HttpClient, SendError};
 pub use clock::{Clock, SystemClock};
 pub use forward::forward;
 pub use net::{Dial, Listener, Stream};
+pub use planted::planted;
 pub use random::{Random, SystemRandom};
 pub use serve::{ServeLimits, serve};
 

@@ -50,8 +50,13 @@ impl JobRecord {
 
     async fn run(&self, launcher: &dyn Launcher, spec: JobSpec) -> (Stage, Option<String>) {
         let timeout = Duration::from_secs(spec.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECS));
+        let scheduling_timeout =
+            spec.scheduling_timeout_seconds.map_or(Duration::MAX, Duration::from_secs);
         let launched = tokio::select! {
             biased;
+            () = tokio::time::sleep(scheduling_timeout) => {
+                return (Stage::Error, Some("Scheduling timeout".into()));
+            }
             () = self.cancelled.notified() => return (Stage::Canceled, None),
             launched = launcher.launch(&self.created.id, spec, self.logs.clone()) => launched,
         };

@@ -3,17 +3,20 @@
 use http::{Request, Response, StatusCode, header};
 use sbx_io::Body;
 use sbx_protocol::ids::JobId;
+use sbx_protocol::jobs::Account;
 use sbx_protocol::json::Invalid;
 
 use crate::service::{JobsService, Refusal};
 
 pub async fn forward(
     service: &JobsService,
+    caller: &Account,
     id: &JobId,
     port: u16,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Refusal> {
-    let job = service.get(id.as_str())?;
+    let job =
+        service.get(id.as_str(), |owner| service.namespaces(caller).any(|own| own == owner))?;
     if !job.exposed.contains(&port) {
         return Err(Refusal(
             StatusCode::NOT_FOUND,

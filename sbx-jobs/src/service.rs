@@ -1,13 +1,13 @@
 //! The registry of jobs, and the front door that the API and the proxy share.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::{Request, Response, StatusCode, header};
-use sbx_io::{Body, Clock, Listener, Random, ServeLimits, body, lock};
+use sbx_io::{Body, Clock, Random, ServeLimits, body, lock};
 use sbx_protocol::ids::JobId;
 use sbx_protocol::jobs::{self, Account, Initiator, Job, JobSpec, Stage, Status, Timestamp};
 use sbx_protocol::json::{self, ErrorBody, Invalid};
@@ -19,16 +19,15 @@ use crate::{Launcher, Logs, api, proxy};
 
 const LIVE_JOBS: usize = 1024;
 const FINISHED_JOBS: usize = 256;
-pub(crate) const SERVE_LIMITS: ServeLimits = ServeLimits {
+pub const SERVE_LIMITS: ServeLimits = ServeLimits {
     connections: 8192,
     header_bytes: limits::HEADER_BYTES,
     idle: limits::CONNECTION_IDLE,
 };
 
 pub struct Settings {
-    pub account: Account,
-    /// The bearer token that every request must carry.
-    pub token: Token,
+    /// A namespace that every caller may use, beside their own.
+    pub organisation: Option<Account>,
     /// Exposed ports are served at `http://<job>--<port>.<proxy_authority>`.
     pub proxy_authority: String,
     /// How long a create waits to answer `RUNNING` rather than `SCHEDULING`.
@@ -40,6 +39,7 @@ pub struct JobsService {
     launcher: Arc<dyn Launcher>,
     clock: Arc<dyn Clock>,
     random: Arc<dyn Random>,
+    callers: Mutex<Vec<(Token, Account)>>,
     jobs: Mutex<BTreeMap<JobId, Arc<JobRecord>>>,
 }
 
@@ -58,35 +58,65 @@ impl JobsService {
         clock: Arc<dyn Clock>,
         random: Arc<dyn Random>,
     ) -> Arc<Self> {
-        Arc::new(Self { settings, launcher, clock, random, jobs: Mutex::default() })
+        Arc::new(Self {
+            settings,
+            launcher,
+            clock,
+            random,
+            callers: Mutex::default(),
+            jobs: Mutex::default(),
+        })
     }
 
-    pub async fn serve(self: Arc<Self>, listener: &dyn Listener) -> Infallible {
-        sbx_io::serve(listener, SERVE_LIMITS, move |request| self.clone().handle(request)).await
+    /// Accepts `token` as a bearer for `account`.
+    pub fn grant(&self, token: Token, account: Account) {
+        lock(&self.callers).push((token, account));
+    }
+
+    pub fn revoke(&self, token: &Token) {
+        lock(&self.callers).retain(|(known, _)| !known.matches(token.expose().as_bytes()));
     }
 
     pub async fn handle(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
         let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
-        let outcome = match host.and_then(jobs::parse_exposed_host) {
-            _ if !self.is_authorised(&request) => Err(Refusal(
+        let outcome = match (self.caller(&request), host.and_then(jobs::parse_exposed_host)) {
+            (None, _) => Err(Refusal(
                 StatusCode::UNAUTHORIZED,
                 "the bearer token is missing or wrong".into(),
             )),
-            Some((job, port)) => proxy::forward(&self, &job, port, request).await,
-            None => api::route(&self, request).await,
+            (Some(caller), Some((job, port))) => {
+                proxy::forward(&self, &caller, &job, port, request).await
+            }
+            (Some(caller), None) => api::route(&self, &caller, request).await,
         };
         outcome.unwrap_or_else(|Refusal(status, error)| {
             body::json_response(status, json::to_vec(&ErrorBody { error }))
         })
     }
 
-    pub(crate) fn is_authorised(&self, request: &Request<Body>) -> bool {
+    pub(crate) fn caller(&self, request: &Request<Body>) -> Option<Account> {
         let value = request.headers().get(header::AUTHORIZATION);
-        let bearer = value.and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-        bearer.is_some_and(|bearer| self.settings.token.matches(bearer))
+        let bearer = value.and_then(|value| value.as_bytes().strip_prefix(b"Bearer "))?;
+        lock(&self.callers)
+            .iter()
+            .find(|(token, _)| token.matches(bearer))
+            .map(|(_, account)| account.clone())
     }
 
-    pub(crate) fn create(&self, spec: JobSpec) -> Result<Arc<JobRecord>, Refusal> {
+    /// The namespaces that `caller` may use, their own first.
+    pub(crate) fn namespaces<'a>(
+        &'a self,
+        caller: &'a Account,
+    ) -> impl Iterator<Item = &'a Account> {
+        [caller].into_iter().chain(&self.settings.organisation)
+    }
+
+    pub(crate) fn create(
+        &self,
+        owner: &Account,
+        caller: &Account,
+        spec: JobSpec,
+    ) -> Result<Arc<JobRecord>, Refusal> {
         self.launcher.check(&spec)?;
         let mut jobs = lock(&self.jobs);
         let mut finished: Vec<_> =
@@ -101,16 +131,19 @@ impl JobsService {
         }
 
         let id = JobId::from_random(self.random.bytes());
-        let Settings { account, proxy_authority, .. } = &self.settings;
+        let proxy_authority = &self.settings.proxy_authority;
+        // Times are reported in milliseconds. Clients rank hosts by them, so no two may tie.
+        let after_the_last =
+            jobs.values().map(|job| job.created.created_at.0 + Duration::from_millis(1)).max();
         let url =
             |port: &u16| format!("http://{}.{proxy_authority}", jobs::exposed_label(&id, *port));
         let expose_urls = spec.expose.ports.iter().map(url).collect();
         let created = Job {
             id: id.clone(),
-            owner: account.clone(),
-            initiator: Some(Initiator { kind: account.kind.clone(), id: account.id.clone() }),
+            owner: owner.clone(),
+            initiator: Some(Initiator { kind: caller.kind.clone(), id: caller.id.clone() }),
             status: Status { stage: Stage::Scheduling, message: None, expose_urls },
-            created_at: Timestamp(self.clock.now()),
+            created_at: Timestamp(after_the_last.into_iter().fold(self.clock.now(), Ord::max)),
             workload: spec.workload.clone(),
         };
         let job =
@@ -119,9 +152,14 @@ impl JobsService {
         Ok(job)
     }
 
-    pub(crate) fn get(&self, id: &str) -> Result<Arc<JobRecord>, Refusal> {
+    pub(crate) fn get(
+        &self,
+        id: &str,
+        is_visible: impl Fn(&Account) -> bool,
+    ) -> Result<Arc<JobRecord>, Refusal> {
         let job = id.parse().ok().and_then(|id: JobId| lock(&self.jobs).get(&id).cloned());
-        job.ok_or_else(|| Refusal(StatusCode::NOT_FOUND, format!("no job {id}")))
+        job.filter(|job| is_visible(&job.created.owner))
+            .ok_or_else(|| Refusal(StatusCode::NOT_FOUND, format!("no job {id}")))
     }
 
     /// Every job that is remembered, newest first.

@@ -2,13 +2,22 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::ids::BootId;
+use crate::pool::Room;
+
 /// The extensions to protocol 3, as `features` names them.
 pub mod feature {
     pub const BYTES: &str = "bytes";
     pub const STDIN: &str = "stdin";
     pub const SIGNAL: &str = "signal";
     pub const UPLOADS: &str = "uploads";
-    pub const ALL: &[&str] = &[BYTES, STDIN, SIGNAL, UPLOADS];
+    pub const KEYS: &str = "keys";
+    pub const LABELS: &str = "labels";
+    pub const LIFETIME: &str = "lifetime";
+    pub const RETIRE: &str = "retire";
+    pub const BATCH_DELETE: &str = "batch-delete";
+    pub const ALL: &[&str] =
+        &[BYTES, STDIN, SIGNAL, UPLOADS, KEYS, LABELS, LIFETIME, RETIRE, BATCH_DELETE];
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -31,6 +40,11 @@ pub struct Details {
     pub network: Option<serde_json::Value>,
     #[serde(default)]
     pub features: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<BootId>,
+    /// Only on a host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub room: Option<Room>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -72,6 +72,10 @@ text_id!(
     /// The public half of a job token's derivation, kept in a job label.
     Nonce, "nonce", 16
 );
+text_id!(
+/// One run of a server, from its start to its exit.
+BootId, "boot id", 8
+);
 text_id!(UploadId, "upload id", 8);
 text_id!(PoolId, "pool id");
 

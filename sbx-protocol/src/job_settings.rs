@@ -7,6 +7,9 @@ pub mod label {
     pub const NONCE: &str = "hf-sandbox-nonce";
     pub const POOL: &str = "hf-sandbox-pool";
 
+    /// Made from a caller's key for a create. No two live sandboxes of a host share its value.
+    pub const KEY: &str = "hf-sandbox-key";
+
     pub const MODE_DEDICATED: &str = "dedicated";
     pub const MODE_POOL: &str = "pool";
 }
@@ -16,6 +19,8 @@ pub mod var {
     pub const CAPACITY: &str = "SBX_CAPACITY";
     pub const HOST_MODE: &str = "SBX_HOST_MODE";
     pub const IDLE_TIMEOUT: &str = "SBX_IDLE_TIMEOUT";
+    /// Set by the Jobs service.
+    pub const JOB_ID: &str = "JOB_ID";
     pub const MAX_CONNECTIONS: &str = "SBX_MAX_CONNECTIONS";
     /// Read only by clients.
     pub const MAX_HOSTS: &str = "SBX_MAX_HOSTS";

@@ -7,9 +7,29 @@ use std::time::SystemTime;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::env::{self, Env};
-use crate::ids::JobId;
+use crate::ids::{JobId, is_label_text};
+use crate::json::Invalid;
+use crate::limits;
 
 pub type Labels = BTreeMap<String, String>;
+
+pub fn check_labels(labels: &Labels) -> Result<(), Invalid> {
+    if labels.len() > limits::LABELS {
+        return Err(Invalid::field("labels", format!("more than {}", limits::LABELS)));
+    }
+    match labels
+        .iter()
+        .find(|(name, value)| name.is_empty() || !is_label_text(name) || !is_label_text(value))
+    {
+        Some((name, value)) => Err(Invalid::field(
+            "labels",
+            format!("{name:?}={value:?}: use up to 100 letters, digits, '-' or '_'"),
+        )),
+        None => Ok(()),
+    }
+}
+
+pub const SCHEDULING_TIMEOUT_SECS: std::ops::RangeInclusive<u64> = 5..=86_400;
 
 /// The namespace that stands for the caller's own.
 pub const OWN_NAMESPACE: &str = "me";
@@ -37,6 +57,9 @@ pub struct JobSpec {
     pub secrets: Env,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<u64>,
+    /// A job that is still being scheduled by then fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduling_timeout_seconds: Option<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<Volume>,
     pub expose: Expose,

@@ -7,6 +7,7 @@ pub mod env;
 pub mod event;
 pub mod exec;
 pub mod files;
+pub mod headers;
 pub mod health;
 pub mod ids;
 pub mod job_settings;

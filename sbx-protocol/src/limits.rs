@@ -26,6 +26,16 @@ pub const FINISHED_COMMANDS: usize = 256;
 /// Ten years: far above any job's life, far below where time arithmetic overflows.
 pub const DURATION_SECS: u64 = 10 * 365 * 86_400;
 
+pub const KEY_BYTES: usize = 255;
+/// How long a key is remembered after its create has answered or its command has ended.
+pub const KEY_WINDOW: Duration = Duration::from_secs(300);
+/// More than a sandbox or a host can start within the window.
+pub const KEYS: usize = 1_000_000;
+/// The events of one command that are kept for a repeated request, and of how many commands.
+pub const REPLAY_BYTES: usize = 64 * KIB;
+pub const REPLAYS: usize = 64;
+pub const LABELS: usize = 64;
+
 pub const DEFAULT_LIST_PAGE: usize = 10_000;
 pub const LIST_PAGE: usize = 50_000;
 pub const OPEN_UPLOADS: usize = 64;

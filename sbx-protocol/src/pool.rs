@@ -5,6 +5,8 @@ use serde_json::Value;
 
 use crate::env::{self, Env};
 use crate::ids::MemberId;
+use crate::job_settings::label;
+use crate::jobs::{self, Labels};
 use crate::json::Invalid;
 use crate::limits;
 use crate::token::Token;
@@ -27,6 +29,12 @@ pub struct CreateRequest {
     pub max_procs: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_mem_mb: Option<u32>,
+    /// Extension `labels`.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Extension `lifetime`: it is deleted this long after it was made, busy or not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_lifetime_secs: Option<u64>,
 }
 
 impl CreateRequest {
@@ -41,6 +49,11 @@ impl CreateRequest {
         within("idle_timeout_secs", self.idle_timeout_secs, 0, limits::DURATION_SECS)?;
         within("max_procs", self.max_procs.map(u64::from), 1, limits::MAX_PROCS.into())?;
         within("max_mem_mb", self.max_mem_mb.map(u64::from), 1, limits::MAX_MEM_MB.into())?;
+        within("max_lifetime_secs", self.max_lifetime_secs, 1, limits::DURATION_SECS)?;
+        jobs::check_labels(&self.labels)?;
+        if self.labels.contains_key(label::KEY) {
+            within("count", self.count.map(u64::from), 1, 1)?;
+        }
         let env_bytes: usize = self.env.iter().map(|(name, value)| name.len() + value.len()).sum();
         if env_bytes > limits::SANDBOX_ENV_BYTES {
             let problem = format!("larger than {} bytes", limits::SANDBOX_ENV_BYTES);
@@ -80,6 +93,31 @@ pub struct CreateResponse {
     pub sandboxes: Vec<NewMember>,
     #[serde(default)]
     pub rejected: u32,
+    /// Only for a request with an idempotency key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub room: Option<Room>,
+}
+
+/// How full a host is, counting sandboxes that are being built or torn down.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Room {
+    pub used: u32,
+    pub free: u32,
+    /// It admits no more, and exits once it is empty.
+    pub retired: bool,
+}
+
+impl Room {
+    /// Nobody has a sandbox there, and nobody can get one.
+    pub fn is_spent(self) -> bool {
+        self.retired && self.used == 0
+    }
+}
+
+/// Extension `batch-delete`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DeleteRequest {
+    pub sandboxes: Vec<MemberToken>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -87,6 +125,8 @@ pub struct ListedMember {
     #[serde(flatten)]
     pub info: MemberInfo,
     pub created_at_ms: u64,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::ids::Nonce;
@@ -42,6 +42,19 @@ impl Token {
         let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("any key length");
         Self(hex::encode(mac.chain_update(message).finalize().into_bytes()))
     }
+}
+
+/// A short, collision-resistant name for `parts`.
+pub fn digest(parts: &[&[u8]]) -> [u8; 16] {
+    let add = |hash: Sha256, part: &&[u8]| {
+        hash.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
+    };
+    let hash = parts.iter().fold(Sha256::new(), add).finalize();
+    std::array::from_fn(|index| hash[index])
+}
+
+pub fn hex_digest(parts: &[&[u8]]) -> String {
+    hex::encode(digest(parts))
 }
 
 impl fmt::Debug for Token {

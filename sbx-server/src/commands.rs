@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -18,18 +18,28 @@ use tokio::sync::{SetOnce, oneshot};
 use tokio::time::{Instant, timeout};
 
 use crate::error::ApiError;
+use crate::keys::{Keys, Ticket};
 use crate::output::{self, EventSink};
+use crate::replay::Replay;
 use crate::sandbox::Sandbox;
 use crate::seams::{Child, ExitStatus, InputPipe, SIGKILL, Spawn};
 
 /// How long a killed command may take to die before the caller is told that it has not.
 const KILL_WAIT: Duration = Duration::from_secs(10);
 
+/// What is remembered of a command under its idempotency key.
+#[derive(Clone)]
+pub struct Begun {
+    pub id: ProcessId,
+    pub pid: u32,
+    pub replay: Weak<Replay>,
+}
+
 pub struct Command {
     pub id: ProcessId,
     pub pid: u32,
-    pub cmd: Cmd,
-    pub tag: Option<String>,
+    cmd: Cmd,
+    tag: Option<String>,
     started_at_ms: u64,
     /// A caller is reading its events, and will learn how it ended from them.
     attached: AtomicBool,
@@ -61,10 +71,9 @@ impl Command {
         stdin.is_some()
     }
 
-    /// The caller is gone. The command runs on, but nobody will send it more input.
-    pub async fn detach(&self) {
+    /// The caller is gone. The command runs on, and stays listed once it has ended.
+    pub fn detach(&self) {
         self.attached.store(false, Ordering::Relaxed);
-        self.write_stdin(&[], true).await;
     }
 
     fn info(&self) -> ProcessInfo {
@@ -84,6 +93,7 @@ impl Command {
 pub struct Commands {
     clock: Arc<dyn Clock>,
     table: Mutex<Table>,
+    pub keys: Keys<Begun>,
 }
 
 #[derive(Default)]
@@ -93,11 +103,13 @@ struct Table {
     listed: BTreeMap<ProcessId, Arc<Command>>,
     /// Oldest first.
     finished: VecDeque<ProcessId>,
+    /// Of the last commands that had one, oldest first.
+    replays: VecDeque<Arc<Replay>>,
 }
 
 impl Commands {
     pub fn new(clock: Arc<dyn Clock>) -> Self {
-        Self { clock, table: Mutex::default() }
+        Self { clock, table: Mutex::default(), keys: Keys::new() }
     }
 
     pub fn get(&self, id: ProcessId) -> Option<Arc<Command>> {
@@ -134,6 +146,14 @@ impl Commands {
         }
     }
 
+    fn keep(&self, replay: Arc<Replay>) {
+        let replays = &mut lock(&self.table).replays;
+        replays.push_back(replay);
+        if replays.len() > limits::REPLAYS {
+            replays.pop_front();
+        }
+    }
+
     fn forget(&self, id: ProcessId) {
         let mut table = lock(&self.table);
         table.listed.remove(&id);
@@ -146,12 +166,13 @@ pub async fn start(
     sandbox: &Arc<Sandbox>,
     request: ExecRequest,
     sink: Option<EventSink>,
-) -> Result<Arc<Command>, ApiError> {
+    ticket: Option<Ticket<Begun>>,
+) -> Result<Begun, ApiError> {
     let id = sandbox.commands.admit()?;
     let (started, outcome) = oneshot::channel();
     // In a task of its own, so that a caller who disconnects cannot orphan it half started.
     // Its first step is taken here, so that the command is on its way before that task is.
-    let mut task = Box::pin(run(sandbox.clone(), id, request, sink, started));
+    let mut task = Box::pin(run(sandbox.clone(), id, request, sink, ticket, started));
     if task.as_mut().now_or_never().is_none() {
         tokio::spawn(task);
     }
@@ -175,8 +196,13 @@ async fn run(
     id: ProcessId,
     mut request: ExecRequest,
     sink: Option<EventSink>,
-    started: oneshot::Sender<Result<Arc<Command>, ApiError>>,
+    ticket: Option<Ticket<Begun>>,
+    started: oneshot::Sender<Result<Begun, ApiError>>,
 ) {
+    let report = |outcome: Result<Begun, ApiError>| {
+        ticket.as_ref().inspect(|ticket| ticket.settle(outcome.clone()));
+        let _ = started.send(outcome);
+    };
     let busy = sandbox.activity.busy();
     let began = Instant::now();
     let time_limit = request.time_limit();
@@ -196,8 +222,7 @@ async fn run(
         Ok(child) => child,
         Err(error) => {
             sandbox.commands.finish(id, false);
-            let _ = started.send(Err(error.into()));
-            return;
+            return report(Err(error.into()));
         }
     };
     let command = Arc::new(Command {
@@ -211,7 +236,8 @@ async fn run(
         exit: SetOnce::new(),
     });
     lock(&sandbox.commands.table).listed.insert(id, command.clone());
-    let _ = started.send(Ok(command.clone()));
+    let replay = sink.as_ref().and_then(EventSink::replay);
+    report(Ok(Begun { id, pid, replay: replay.as_ref().map(Arc::downgrade).unwrap_or_default() }));
 
     let feed = async {
         if let Some(text) = request.stdin {
@@ -221,6 +247,7 @@ async fn run(
     let watch = async {
         let exit = wait(&sandbox, id, status, began, time_limit).await;
         sandbox.commands.finish(id, !command.attached.load(Ordering::Relaxed));
+        replay.into_iter().for_each(|replay| sandbox.commands.keep(replay));
         let _ = command.exit.set(exit);
         drop(busy);
         command.write_stdin(&[], true).await;

@@ -9,7 +9,7 @@ use sbx_protocol::json::{self, ErrorBody, Invalid};
 
 use crate::seams::SpawnError;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct ApiError {
     status: StatusCode,
     message: String,

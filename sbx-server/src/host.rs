@@ -1,4 +1,4 @@
-//! A pool's host: the registry of its sandboxes, with exact capacity and eviction.
+//! A pool's host: the registry of its sandboxes, with exact capacity, eviction and retirement.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,14 +6,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sbx_io::lock;
+use sbx_io::{lock, planted};
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::MemberId;
+use sbx_protocol::job_settings::label;
 use sbx_protocol::limits;
-use sbx_protocol::pool::{CreateRequest, ListedMember, MemberInfo, NewMember};
+use sbx_protocol::pool::{
+    CreateRequest, ListedMember, MemberInfo, MemberToken, MembersDeleted, NewMember, Room,
+};
 use sbx_protocol::token::Token;
+use tokio::time::Instant;
 
 use crate::activity::{Activity, Busy};
+use crate::error::ApiError;
+use crate::keys::{Keys, Ticket};
 use crate::sandbox::Sandbox;
 use crate::seams::{PROXY_DIR, Quota, Seams, TMP_DIR};
 
@@ -21,16 +27,19 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 
 pub struct Host {
     seams: Seams,
-    capacity: usize,
+    capacity: u32,
     /// One holder a slot: taken before a sandbox is built, given back once it is torn down.
     slots: Activity,
     registry: Mutex<Registry>,
+    pub keys: Keys<Vec<MemberId>>,
+    /// Held while a sandbox with a caller's key is looked for and built.
+    keyed_create: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
 struct Registry {
     members: BTreeMap<MemberId, Member>,
-    closed: bool,
+    retired: bool,
 }
 
 struct Member {
@@ -38,40 +47,103 @@ struct Member {
     listed: ListedMember,
     token: Token,
     idle_timeout: Option<Duration>,
+    expires: Option<Instant>,
     _slot: Busy,
 }
 
 impl Host {
     pub fn new(seams: Seams, capacity: u32) -> Arc<Self> {
         let (slots, registry) = (Activity::new(), Mutex::default());
-        Arc::new(Self { seams, capacity: capacity as usize, slots, registry })
+        Arc::new(Self {
+            seams,
+            capacity,
+            slots,
+            registry,
+            keys: Keys::new(),
+            keyed_create: Default::default(),
+        })
     }
 
     /// Builds as many of the requested sandboxes as there is room for, or on an error none.
-    pub async fn create(self: &Arc<Self>, request: CreateRequest) -> io::Result<Vec<NewMember>> {
-        let slots = self.reserve(request.count.unwrap_or(1) as usize);
+    pub async fn create(
+        self: &Arc<Self>,
+        request: CreateRequest,
+        ticket: Option<Ticket<Vec<MemberId>>>,
+    ) -> Result<Vec<MemberId>, ApiError> {
         let host = self.clone();
         // In a task of its own, so that a caller who disconnects leaves nothing half built.
-        tokio::spawn(async move {
-            let mut built = Vec::new();
-            for slot in slots {
-                match host.build(&request, slot).await {
-                    Ok(member) => built.push(member),
-                    Err(error) => {
-                        tear_down(built).await;
-                        return Err(error);
-                    }
-                }
-            }
-            Ok(host.register(built))
-        })
-        .await?
+        let task = tokio::spawn(async move {
+            let made = host.find_or_build(&request).await;
+            let made = made
+                .map_err(|error| ApiError::internal(format!("cannot create a sandbox: {error}")));
+            ticket.inspect(|ticket| ticket.settle(made.clone()));
+            made
+        });
+        task.await.map_err(ApiError::internal)?
     }
 
-    fn reserve(&self, count: usize) -> Vec<Busy> {
+    async fn find_or_build(&self, request: &CreateRequest) -> io::Result<Vec<MemberId>> {
+        let Some(key) = request.labels.get(label::KEY) else {
+            return self.build_all(request).await;
+        };
+        let _turn = self.keyed_create.lock().await;
+        let has_key = |member: &&Member| member.listed.labels.get(label::KEY) == Some(key);
+        let found = lock(&self.registry)
+            .members
+            .values()
+            .find(has_key)
+            .map(|member| member.listed.info.id.clone());
+        match found {
+            Some(id) => Ok(vec![id]),
+            None => self.build_all(request).await,
+        }
+    }
+
+    async fn build_all(&self, request: &CreateRequest) -> io::Result<Vec<MemberId>> {
+        let mut built = Vec::new();
+        for slot in self.reserve(request.count.unwrap_or(1)) {
+            match self.build(request, slot).await {
+                Ok(member) => built.push(member),
+                Err(error) => {
+                    tear_down(built).await;
+                    return Err(error);
+                }
+            }
+        }
+        let ids: Vec<_> = built.iter().map(|member| member.listed.info.id.clone()).collect();
+        lock(&self.registry).members.extend(ids.iter().cloned().zip(built));
+        Ok(ids)
+    }
+
+    fn reserve(&self, count: u32) -> Vec<Busy> {
         let registry = lock(&self.registry);
-        let free = if registry.closed { 0 } else { self.capacity - self.slots.holders() };
-        (0..count.min(free)).map(|_| self.slots.busy()).collect()
+        (0..count.min(self.room_in(&registry).free)).map(|_| self.slots.busy()).collect()
+    }
+
+    pub fn room(&self) -> Room {
+        self.room_in(&lock(&self.registry))
+    }
+
+    fn room_in(&self, registry: &Registry) -> Room {
+        let used = if planted("capacity-counts-only-built") {
+            registry.members.len()
+        } else {
+            self.slots.holders()
+        };
+        let used = u32::try_from(used).unwrap_or(u32::MAX);
+        let is_closed = registry.retired && !planted("retired-host-admits");
+        Room {
+            used,
+            free: if is_closed { 0 } else { self.capacity.saturating_sub(used) },
+            retired: registry.retired,
+        }
+    }
+
+    /// Admits no more sandboxes from now on, and exits once empty.
+    pub fn retire(&self, only_if_empty: bool) -> Room {
+        let mut registry = lock(&self.registry);
+        registry.retired |= !only_if_empty || self.slots.holders() == 0;
+        self.room_in(&registry)
     }
 
     async fn build(&self, request: &CreateRequest, slot: Busy) -> io::Result<Member> {
@@ -85,21 +157,30 @@ impl Host {
         env.extend(request.env.clone());
         Ok(Member {
             sandbox: Sandbox::new(&self.seams, cell, Some(info.home.clone().into()), env),
-            listed: ListedMember { info, created_at_ms: clock.now_ms() },
+            listed: ListedMember {
+                info,
+                created_at_ms: clock.now_ms(),
+                labels: request.labels.clone(),
+            },
             token: Token::from_random(random.bytes()),
             idle_timeout: request.idle_timeout_secs.filter(|s| *s > 0).map(Duration::from_secs),
+            expires: request
+                .max_lifetime_secs
+                .map(|secs| Instant::now() + Duration::from_secs(secs)),
             _slot: slot,
         })
     }
 
-    fn register(&self, built: Vec<Member>) -> Vec<NewMember> {
-        let mut registry = lock(&self.registry);
-        let register = |member: Member| {
-            let new = NewMember { info: member.listed.info.clone(), token: member.token.clone() };
-            registry.members.insert(new.info.id.clone(), member);
-            new
+    /// Those of `ids` that still exist. Their idle clocks start again, as their caller has only
+    /// now learned of them.
+    pub fn hand_over(&self, ids: &[MemberId]) -> Vec<NewMember> {
+        let registry = lock(&self.registry);
+        let members = ids.iter().filter_map(|id| registry.members.get(id));
+        let new = |member: &Member| {
+            drop(member.sandbox.activity.busy());
+            NewMember { info: member.listed.info.clone(), token: member.token.clone() }
         };
-        built.into_iter().map(register).collect()
+        members.map(new).collect()
     }
 
     /// The sandbox, if `token` is its own. It cannot be evicted while the [`Busy`] lives.
@@ -126,29 +207,55 @@ impl Host {
         tear_down(member.into_iter().collect()).await
     }
 
-    /// Returns how many sandboxes there were, and what could not be torn down.
-    pub async fn delete_all(&self) -> (usize, Vec<String>) {
+    pub async fn delete_all(&self) -> MembersDeleted {
         let members = std::mem::take(&mut lock(&self.registry).members);
-        (members.len(), tear_down(members.into_values().collect()).await)
+        MembersDeleted {
+            deleted: members.len(),
+            errors: tear_down(members.into_values().collect()).await,
+        }
     }
 
-    /// Evicts idle sandboxes. Returns whether the host has been empty for `timeout`, in which
-    /// case it admits no more.
+    /// Deletes none if a token is wrong. Those that are gone already are no error.
+    pub async fn delete_some(&self, doomed: &[MemberToken]) -> Result<MembersDeleted, ApiError> {
+        if planted("batch-delete-takes-all") {
+            return Ok(self.delete_all().await);
+        }
+        let members: Vec<Member> = {
+            let members = &mut lock(&self.registry).members;
+            let is_wrong = |MemberToken { id, token }: &MemberToken| {
+                members
+                    .get(id)
+                    .is_some_and(|member| !member.token.matches(token.expose().as_bytes()))
+            };
+            if doomed.iter().any(is_wrong) {
+                return Err(ApiError::forbidden());
+            }
+            doomed.iter().filter_map(|member| members.remove(&member.id)).collect()
+        };
+        Ok(MembersDeleted { deleted: members.len(), errors: tear_down(members).await })
+    }
+
+    /// Evicts sandboxes that are idle or too old. Returns whether the host is to exit: it has
+    /// been empty for `timeout`, or is retired and empty.
     pub fn sweep(&self, timeout: Option<Duration>) -> bool {
+        self.keys.forget_expired();
         let mut registry = lock(&self.registry);
-        let idle = registry.members.extract_if(.., |_, member| {
-            member.sandbox.uploads.drop_abandoned();
-            member.sandbox.activity.expired(member.idle_timeout)
+        let ended = registry.members.extract_if(.., |_, member| {
+            member.sandbox.tidy();
+            let is_too_old = member.expires.is_some_and(|at| at <= Instant::now())
+                && !planted("lifetime-ignored");
+            is_too_old || member.sandbox.activity.expired(member.idle_timeout)
         });
-        for (_, member) in idle {
+        for (_, member) in ended {
             tokio::spawn(member.destroy());
         }
-        registry.closed |= self.slots.expired(timeout);
-        registry.closed
+        registry.retired |= self.slots.expired(timeout) && !planted("host-never-idles-out");
+        self.room_in(&registry).is_spent()
+            || (registry.retired && planted("retired-host-exits-at-once"))
     }
 
     pub async fn close(&self) {
-        lock(&self.registry).closed = true;
+        self.retire(false);
         self.delete_all().await;
     }
 }

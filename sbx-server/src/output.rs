@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use crate::commands::Command;
+use crate::replay::Replay;
 use crate::seams::OutputPipe;
 
 /// Even escaped sixfold, one read stays below the stock client's limit on a line.
@@ -30,12 +32,13 @@ pub struct EventSink {
     lines: mpsc::Sender<Bytes>,
     encoding: Encoding,
     names_the_command: bool,
+    replay: Option<Arc<Replay>>,
 }
 
 struct CallerGone;
 
 impl EventSink {
-    pub fn new(request: &ExecRequest) -> (Self, Body) {
+    pub fn new(request: &ExecRequest, replay: Option<Arc<Replay>>) -> (Self, Body) {
         let (lines, mut queue) = mpsc::channel(QUEUED_EVENTS);
         let queue = futures_util::stream::poll_fn(move |context| {
             queue.poll_recv(context).map(|line| line.map(Ok))
@@ -44,12 +47,22 @@ impl EventSink {
             lines,
             encoding: request.encoding.unwrap_or(Encoding::Text),
             names_the_command: request.encoding.is_some() || request.open_stdin.is_some(),
+            replay,
         };
         (sink, body::stream(queue))
     }
 
+    /// While this is there, events are still of use after the caller has gone.
+    pub fn replay(&self) -> Option<Arc<Replay>> {
+        self.replay.clone().filter(|replay| replay.is_whole())
+    }
+
     async fn send(&self, event: Event) -> Result<(), CallerGone> {
-        self.lines.send(json::to_line(&event).into()).await.map_err(|_| CallerGone)
+        let line = json::to_line(&event);
+        if let Some(replay) = self.replay().filter(|_| event != Event::Ping) {
+            replay.record(&line);
+        }
+        self.lines.send(line.into()).await.or_else(|_| self.replay().map(drop).ok_or(CallerGone))
     }
 }
 
@@ -70,7 +83,9 @@ pub async fn relay(command: &Command, [stdout, stderr]: [OutputPipe; 2], sink: E
     tokio::task::yield_now().await;
     let detach = async {
         if !delivered {
-            command.detach().await;
+            command.detach();
+            // Nobody will send it more input.
+            command.write_stdin(&[], true).await;
         }
     };
     let [stdout, stderr] = sources.map(|mut source| async move {
@@ -115,7 +130,7 @@ async fn send_events(
     // Until the exit it is the next ping; from then on, the end of the grace.
     let mut timer = pin!(sleep(limits::PING_INTERVAL));
     let mut exited = pin!(command.exited());
-    let mut first = 0;
+    let (mut first, mut attached) = (0, true);
     let exit = loop {
         let grace_over = exit.is_some() && timer.deadline() <= Instant::now();
         let wanted = |source: &Source| source.is_open && (!grace_over || source.is_owed());
@@ -158,7 +173,11 @@ async fn send_events(
                 sink.send(Event::Ping).await?;
                 timer.as_mut().reset(Instant::now() + limits::PING_INTERVAL);
             }
-            () = sink.lines.closed() => return Err(CallerGone),
+            () = sink.lines.closed(), if attached => {
+                attached = false;
+                command.detach();
+                sink.replay().ok_or(CallerGone)?;
+            }
         }
     };
     for source in sources {

@@ -36,4 +36,10 @@ impl Sandbox {
             uploads: Uploads::new(seams.random.clone()),
         })
     }
+
+    /// Drops what was kept for callers who have not come back.
+    pub fn tidy(&self) {
+        self.uploads.drop_abandoned();
+        self.commands.keys.forget_expired();
+    }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sbx_io::{Listener, ServeLimits};
+use sbx_protocol::ids::BootId;
 use sbx_protocol::limits;
 use tokio::time::Instant;
 
@@ -19,6 +20,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(1);
 pub struct Server {
     pub(crate) config: Config,
     pub(crate) seams: Seams,
+    pub(crate) boot: BootId,
     pub(crate) booted: Instant,
     pub(crate) role: Role,
 }
@@ -36,7 +38,13 @@ impl Server {
             let cell = seams.machine.whole().await?;
             Role::Dedicated(Sandbox::new(&seams, cell, None, config.job_env.clone()))
         };
-        Ok(Arc::new(Self { config, seams, booted: Instant::now(), role }))
+        Ok(Arc::new(Self {
+            config,
+            boot: BootId::from_random(seams.random.bytes()),
+            seams,
+            booted: Instant::now(),
+            role,
+        }))
     }
 
     pub async fn run(self: Arc<Self>, listener: impl Listener, stop: impl Future<Output = ()>) {
@@ -70,7 +78,7 @@ impl Server {
             let idle = match &self.role {
                 Role::Host(host) => host.sweep(self.config.idle_timeout),
                 Role::Dedicated(sandbox) => {
-                    sandbox.uploads.drop_abandoned();
+                    sandbox.tidy();
                     sandbox.activity.expired(self.config.idle_timeout)
                 }
             };

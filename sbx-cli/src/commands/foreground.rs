@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
 use bytes::BytesMut;
-use sbx_client::{Command, Execution, Exit, OutputEvent, Process, Sandbox};
+use sbx_client::{Command, Execution, Exit, Output, OutputEvent, Process, Sandbox};
 use sbx_io::Doing;
 use serde_json::json;
 use tokio::fs::File;
@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::args::Foreground;
 use crate::error::{Error, FAILURE_OF_SBX, TIMED_OUT, signal_code};
-use crate::report::Format;
+use crate::report::{Format, Record};
 use crate::signals::Signals;
 
 /// Returns the exit code. On an error, the command has been killed.
@@ -67,18 +67,21 @@ pub fn unbuffered(stream: impl AsFd) -> io::Result<File> {
     Ok(File::from_std(stream.as_fd().try_clone_to_owned()?.into()))
 }
 
+pub fn output_record(Output { stdout, stderr, exit }: &Output) -> Record {
+    vec![
+        ("exit_code", json!(exit.exit_code)),
+        ("signal", json!(exit.signal)),
+        ("timed_out", json!(exit.timed_out)),
+        ("duration_ms", json!(exit.duration_ms)),
+        ("stdout", json!(String::from_utf8_lossy(stdout))),
+        ("stderr", json!(String::from_utf8_lossy(stderr))),
+    ]
+}
+
 async fn show_output(mut execution: Execution, format: Format) -> Result<Exit, Error> {
     if format == Format::Json {
         let output = execution.collect().await?;
-        let record = vec![
-            ("exit_code", json!(output.exit.exit_code)),
-            ("signal", json!(output.exit.signal)),
-            ("timed_out", json!(output.exit.timed_out)),
-            ("duration_ms", json!(output.exit.duration_ms)),
-            ("stdout", json!(String::from_utf8_lossy(&output.stdout))),
-            ("stderr", json!(String::from_utf8_lossy(&output.stderr))),
-        ];
-        format.result(record, "")?;
+        format.result(output_record(&output), "")?;
         return Ok(output.exit);
     }
     let (mut stdout, mut stderr) = (unbuffered(io::stdout())?, unbuffered(io::stderr())?);

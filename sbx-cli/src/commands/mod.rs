@@ -3,6 +3,7 @@
 mod copy;
 mod doctor;
 mod foreground;
+mod map;
 mod pools;
 mod processes;
 mod sandboxes;
@@ -43,11 +44,12 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
             return foreground::run(&sandbox, command, &mut Signals::catch()?, context.format)
                 .await;
         }
+        Action::Map(args) => return map::map(context, args).await,
         Action::Doctor => return doctor::examine(context).await,
-        Action::Create { image, sandbox, env } => {
-            sandboxes::create(context, image, sandbox, env).await?
+        Action::Create { image, sandbox, env, key } => {
+            sandboxes::create(context, image, sandbox, env, key).await?
         }
-        Action::Ls => sandboxes::list(context).await?,
+        Action::Ls { labels } => sandboxes::list(context, &labels).await?,
         Action::Kill { all: true, yes, .. } => sandboxes::kill_all(context, yes).await?,
         Action::Kill { ids, .. } => sandboxes::kill(context, &ids).await?,
         Action::Cp { src, dst } => copy::copy(context, &src, &dst).await?,

@@ -26,7 +26,7 @@ pub async fn create(context: &Context, args: NewPool) -> Result<(), Error> {
     };
     let pool = SandboxPool::create(&context.client()?, options, args.warm).await?;
     pool.notice().into_iter().for_each(report::note);
-    let PoolInfo { id, options, hosts } = pool.info();
+    let PoolInfo { id, options, hosts } = pool.info().await?;
     let record = vec![
         ("id", json!(id)),
         ("image", json!(options.job.image)),
@@ -56,6 +56,8 @@ pub async fn list(context: &Context) -> Result<(), Error> {
 
 pub async fn delete(context: &Context, id: &PoolId, yes: bool) -> Result<(), Error> {
     let pool = connect(context, id).await?;
+    // The cache alone does not show that it still runs.
+    pool.info().await?;
     context.format.confirm(format_args!("End {id} and all its sandboxes?"), yes)?;
     let hosts = pool.delete().await?;
     let record = vec![("id", json!(id)), ("hosts_terminated", json!(hosts))];

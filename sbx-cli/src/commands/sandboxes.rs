@@ -19,19 +19,30 @@ async fn make(
     image: Option<String>,
     args: NewSandbox,
     env: Env,
+    key: Option<String>,
 ) -> Result<Sandbox, Error> {
     if args.network.is_some() {
         return Err(Error::Refused(format!("--network: {NO_NETWORK_POLICY}")));
     }
     say_that_no_image_is_pulled(image.as_ref());
-    let job = args.job.options(image);
+    let (job, max_lifetime) = (args.job.options(image), args.max_lifetime);
+    let (secrets, labels) = (args.secrets.into_iter().collect(), args.labels.into_iter().collect());
     if let Some(pool) = &args.pool {
-        let options =
-            MemberOptions { env, idle_timeout: job.idle_timeout, ..MemberOptions::default() };
+        let options = MemberOptions {
+            env,
+            labels,
+            idle_timeout: job.idle_timeout,
+            max_lifetime,
+            key,
+            ..MemberOptions::default()
+        };
         return Ok(pools::connect(context, pool).await?.sandbox(options).await?);
     }
-    let (secrets, labels) = (args.secrets.into_iter().collect(), args.labels.into_iter().collect());
-    Ok(Sandbox::create(&context.client()?, SandboxOptions { job, env, secrets, labels }).await?)
+    Ok(Sandbox::create(
+        &context.client()?,
+        SandboxOptions { job, env, secrets, labels, max_lifetime, key },
+    )
+    .await?)
 }
 
 pub async fn run(
@@ -43,7 +54,7 @@ pub async fn run(
     // Caught from here on, so that a sandbox that is being made is also deleted.
     let mut signals = Signals::catch()?;
     let is_first_use = context.backend.connect()?.is_none();
-    let sandbox = make(context, image, args, Env::new()).await?;
+    let sandbox = make(context, image, args, Env::new(), None).await?;
     // A script's stderr is the command's own, so a script is told only once.
     if is_first_use || io::stderr().is_terminal() {
         sandbox.notice().into_iter().for_each(report::note);
@@ -60,10 +71,11 @@ pub async fn create(
     image: Option<String>,
     args: NewSandbox,
     env: Vec<(String, String)>,
+    key: Option<String>,
 ) -> Result<(), Error> {
     let (began, pool) = (Instant::now(), args.pool.clone());
     let shown_image = image.clone().unwrap_or(sbx_client::JobOptions::default().image);
-    let sandbox = make(context, image, args, env.into_iter().collect()).await?;
+    let sandbox = make(context, image, args, env.into_iter().collect(), key).await?;
     sandbox.notice().into_iter().for_each(report::note);
     let id = sandbox.id();
     let mut record = vec![("id", json!(id.to_string())), ("network", json!(null))];
@@ -75,16 +87,25 @@ pub async fn create(
     Ok(context.format.result(record, id)?)
 }
 
-pub async fn list(context: &Context) -> Result<(), Error> {
-    let sandboxes = match context.backend.connect()? {
+pub async fn list(context: &Context, labels: &[(String, String)]) -> Result<(), Error> {
+    let mut sandboxes = match context.backend.connect()? {
         Some(client) => Sandbox::list(&client).await?,
         None => Vec::new(),
     };
+    sandboxes.retain(|sandbox| {
+        labels.iter().all(|(name, value)| sandbox.labels.get(name) == Some(value))
+    });
     let rows = sandboxes.into_iter().map(|sandbox| {
         let created = humantime::format_rfc3339_seconds(sandbox.created_at).to_string();
-        [json!(sandbox.id.to_string()), json!(sandbox.pool), json!(sandbox.image), json!(created)]
+        [
+            json!(sandbox.id.to_string()),
+            json!(sandbox.pool),
+            json!(sandbox.image),
+            json!(created),
+            json!(sandbox.labels),
+        ]
     });
-    Ok(context.format.table(["id", "pool", "image", "created"], rows.collect())?)
+    Ok(context.format.table(["id", "pool", "image", "created", "labels"], rows.collect())?)
 }
 
 /// One that cannot be killed does not spare the others.

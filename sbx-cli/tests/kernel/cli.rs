@@ -221,7 +221,7 @@ fn naming_an_image_says_that_none_is_pulled() {
 
 #[test]
 fn help() {
-    let commands = "'' run create ls exec spawn cp kill process 'process ls' 'process kill' \
+    let commands = "'' run create map ls exec spawn cp kill process 'process ls' 'process kill' \
                     pool 'pool create' 'pool ls' 'pool delete' local doctor";
     let script =
         format!(r#"for c in {commands}; do echo "$ sbx $c --help"; sbx $c --help; echo; done"#);

@@ -126,9 +126,10 @@ async fn reads_are_clamped_to_the_file(sandbox: Target) {
 }
 
 async fn a_very_deep_tree_is_removed(sandbox: Target) {
-    sandbox
-        .sh("python3 -c 'import os\nfor _ in range(30000): os.mkdir(\"d\"); os.chdir(\"d\")'")
-        .await;
+    // 30,000 levels, built from the top: Landlock would walk all the way up for each new one.
+    let script = "chain=$(printf 'd/%.0s' $(seq 300)); mkdir d
+        for i in $(seq 100); do mkdir -p new/$chain && mv d new/$chain && mv new d || exit; done";
+    sandbox.sh(script).await;
     sandbox.send("DELETE", &(in_home(&sandbox, "delete", "d") + "&recursive=1"), "").await.json();
     assert_eq!(sandbox.sh("ls").await, "");
 }

@@ -103,3 +103,41 @@ async fn lifecycles_leave_no_descriptor_or_process_behind() {
         "{before:?} {after:?}"
     );
 }
+
+/// Twice round the range of uids.
+#[tokio::test]
+async fn a_host_keeps_working_after_more_than_45000_lifecycles() {
+    let host = Target::host(&[]).await;
+    let resident = host.create(json!({})).await;
+    let resident_uid = resident.sh("id -u").await;
+    let cycles = async |_| {
+        for _ in 0..45_100 / 4 / 5 {
+            let made = host.send("POST", "/v1/sandboxes", r#"{"count":5}"#).await.json();
+            let made = made["sandboxes"].as_array().unwrap();
+            assert!(
+                made.len() == 5
+                    && made.iter().all(|new| new["uid"].to_string() != resident_uid.trim())
+            );
+            assert_eq!(
+                host.send("POST", "/v1/host/delete", json!({"sandboxes": made}).to_string())
+                    .await
+                    .json()["deleted"],
+                5
+            );
+        }
+    };
+    join_all((0..4).map(cycles)).await;
+    assert_eq!(host.create(json!({})).await.sh("ls -A; echo works").await, ".sbx\n.tmp\nworks\n");
+    assert!(resident.server_peak_mib().await < 64);
+}
+
+#[tokio::test]
+async fn a_batch_delete_needs_every_sandboxs_own_token() {
+    let host = Target::host(&[]).await;
+    let (a, b) = (host.create(json!({})).await, host.create(json!({})).await);
+    let entry = |sandbox: &Target, token: &str| json!({"id": sandbox.prefix.rsplit('/').next(), "token": token});
+    let request = json!({"sandboxes": [entry(&a, &a.token), entry(&b, JOB_TOKEN)]});
+    assert_eq!(host.send("POST", "/v1/host/delete", request.to_string()).await.status, 403);
+    assert_eq!(host.with_token(&a.token).send("POST", "/v1/host/retire", "").await.status, 403);
+    assert_eq!(host.get("/v1/sandboxes").await.json().as_array().unwrap().len(), 2);
+}

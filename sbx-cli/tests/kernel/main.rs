@@ -14,6 +14,7 @@ mod host;
 mod library;
 mod lifecycle;
 mod local_jobs;
+mod pools;
 mod proxy;
 mod refusals;
 mod wire_format;

@@ -89,6 +89,8 @@ async fn a_bad_create_makes_nothing() {
         (json!({"max_mem_mb": 0}), "max_mem_mb"),
         (json!({"idle_timeout_secs": u64::MAX}), "idle_timeout_secs"),
         (json!({"env": {"A": "a".repeat(70_000)}}), "env"),
+        (json!({"labels": {"a b": "c"}}), "labels"),
+        (json!({"max_lifetime_secs": 0}), "max_lifetime_secs"),
         (json!({"network": "none"}), "network"),
         (json!({"network": {"allow": []}}), "network"),
         (json!([]), "JSON object"),

@@ -85,7 +85,17 @@ async fn host() {
             &[("PUT", "/files/write?path=/a", "hi"), ("DELETE", "", ""), ("DELETE", "", "")],
         )
         .await,
-        transcript(&host, &[("DELETE", "/v1/sandboxes", "")]).await,
+        transcript(
+            &host,
+            &[
+                ("POST", "/v1/sandboxes", r#"{"labels":{"run":"7"},"max_lifetime_secs":600}"#),
+                ("POST", "/v1/host/delete", r#"{"sandboxes":[]}"#),
+                ("POST", "/v1/host/retire?if_empty=1", ""),
+                ("POST", "/v1/host/retire", ""),
+                ("DELETE", "/v1/sandboxes", ""),
+            ],
+        )
+        .await,
     ];
     insta::with_settings!({filters => MASKS.to_vec()}, { insta::assert_snapshot!(text.concat()) });
 }

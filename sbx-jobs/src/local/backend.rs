@@ -48,12 +48,15 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
         let random: Arc<dyn Random> = Arc::new(SystemRandom);
         let token = Token::from_random(random.bytes());
         let settings = Settings {
-            account: Account { id: "local".into(), name: "local".into(), kind: "user".into() },
-            token: token.clone(),
+            organisation: None,
             proxy_authority: format!("localhost:{port}"),
             create_wait: Duration::from_secs(10),
         };
         let service = JobsService::new(settings, launcher, Arc::new(SystemClock), random);
+        service.grant(
+            token.clone(),
+            Account { id: "local".into(), name: "local".into(), kind: "user".into() },
+        );
         let stop = Arc::new(Notify::new());
         let mut terminate = signal(SignalKind::terminate())?;
         tokio::spawn(accept(listener, service.clone(), stop.clone()));
@@ -84,7 +87,7 @@ async fn accept(listener: TcpListener, service: Arc<JobsService>, stop: Arc<Noti
         let (service, stop) = (service.clone(), stop.clone());
         async move {
             let is_stop = request.method() == Method::POST && request.uri() == STOP_PATH;
-            if is_stop && service.is_authorised(&request) {
+            if is_stop && service.caller(&request).is_some() {
                 stop.notify_one();
                 return Response::new(body::full(""));
             }

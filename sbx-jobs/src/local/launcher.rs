@@ -57,10 +57,10 @@ impl LocalLauncher {
             ("HOME", "/root"),
             ("LANG", "C.UTF-8"),
             ("HOSTNAME", id.as_str()),
-            ("JOB_ID", id.as_str()),
         ];
         let mut env: Env = image_env.map(|(name, value)| (name.into(), value.into())).into();
         env.extend(workload.environment.into_iter().chain(secrets));
+        env.insert(var::JOB_ID.into(), id.to_string());
         // A sandbox's command would fetch a server. Ours is at hand.
         let is_sandbox = workload.labels.get(label::SANDBOX).is_some_and(|value| value == "1");
         let command = (!is_sandbox).then(|| [workload.command, workload.arguments].concat());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
+use http::{Request, StatusCode};
 use sbx_io::{Body, body};
 use sbx_protocol::exec::{ExecRequest, Killed, Signalled, Started, StdinState};
 use sbx_protocol::ids::ProcessId;
@@ -10,39 +10,58 @@ use sbx_protocol::json::Invalid;
 use sbx_protocol::limits;
 use sbx_protocol::query::Query;
 
-use super::{Reply, ok, read_json};
-use crate::commands;
+use super::{Reply, ok, read_json, replayed};
+use crate::commands::{self, Begun};
 use crate::error::ApiError;
+use crate::keys::Claim;
 use crate::output::EventSink;
+use crate::replay::Replay;
 use crate::sandbox::Sandbox;
 
-async fn read_request(body: Body) -> Result<ExecRequest, ApiError> {
-    let request: ExecRequest = read_json(body, limits::EXEC_BODY_BYTES).await?;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Exec,
+    Processes,
+}
+
+pub async fn start(sandbox: &Arc<Sandbox>, request: Request<Body>, route: Route) -> Reply {
+    let (head, body) = request.into_parts();
+    let (request, bytes): (ExecRequest, _) = read_json(body, limits::EXEC_BODY_BYTES).await?;
     request.check()?;
-    Ok(request)
-}
-
-pub async fn exec(sandbox: &Arc<Sandbox>, body: Body) -> Reply {
-    let request = read_request(body).await?;
-    if request.background == Some(true) {
-        return ok(&Started { cmd: None, ..start_in_background(sandbox, request).await? });
+    let claim = sandbox.commands.keys.claim(&head.headers, &[&[route as u8], &bytes]).await?;
+    if route == Route::Exec && request.background != Some(true) {
+        return in_foreground(sandbox, request, claim).await;
     }
-    let (sink, events) = EventSink::new(&request);
-    commands::start(sandbox, request, Some(sink)).await?;
-    Ok(body::response(StatusCode::OK, "application/x-ndjson", events))
+    let (cmd, tag) =
+        ((route == Route::Processes).then(|| request.cmd.clone()), request.tag.clone());
+    let answer = |Begun { id, pid, .. }| ok(&Started { id, pid, cmd, tag });
+    match claim {
+        Claim::First(ticket) => answer(commands::start(sandbox, request, None, ticket).await?),
+        Claim::Repeat(begun) => answer(begun).map(replayed),
+    }
 }
 
-pub async fn spawn(sandbox: &Arc<Sandbox>, body: Body) -> Reply {
-    ok(&start_in_background(sandbox, read_request(body).await?).await?)
-}
-
-async fn start_in_background(
-    sandbox: &Arc<Sandbox>,
-    request: ExecRequest,
-) -> Result<Started, ApiError> {
-    let command = commands::start(sandbox, request, None).await?;
-    let (cmd, tag) = (Some(command.cmd.clone()), command.tag.clone());
-    Ok(Started { id: command.id, pid: command.pid, cmd, tag })
+async fn in_foreground(sandbox: &Arc<Sandbox>, request: ExecRequest, claim: Claim<Begun>) -> Reply {
+    let respond = |events| body::response(StatusCode::OK, "application/x-ndjson", events);
+    match claim {
+        Claim::First(ticket) => {
+            // Open input is closed when the first caller goes, so a second would see a wrong run.
+            let replay = (ticket.is_some() && request.open_stdin != Some(true)).then(Replay::new);
+            let (sink, events) = EventSink::new(&request, replay);
+            commands::start(sandbox, request, Some(sink), ticket).await?;
+            Ok(respond(events))
+        }
+        Claim::Repeat(Begun { id, replay, .. }) => {
+            let lost = || {
+                ApiError::new(
+                    StatusCode::GONE,
+                    format!("the command was started as {id}, and its output is not kept"),
+                )
+            };
+            let replay = replay.upgrade().filter(|replay| replay.is_whole()).ok_or_else(lost)?;
+            Ok(replayed(respond(replay.follow())))
+        }
+    }
 }
 
 pub async fn kill(sandbox: &Sandbox, id: ProcessId) -> Reply {

@@ -8,14 +8,17 @@ mod writes;
 
 use std::sync::Arc;
 
-use http::{Method, Request, Response, StatusCode};
-use sbx_io::{Body, body};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
+use sbx_io::{Body, body, planted};
 use sbx_protocol::health::{Details, Health, ServerMode, feature};
+use sbx_protocol::job_settings::var;
 use sbx_protocol::query::Query;
-use sbx_protocol::{PROTOCOL, TOKEN_HEADER, json, limits};
+use sbx_protocol::{PROTOCOL, TOKEN_HEADER, headers, json, limits};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::commands::Route;
 use crate::activity::Busy;
 use crate::error::ApiError;
 use crate::host::Host;
@@ -29,6 +32,7 @@ pub async fn handle(server: Arc<Server>, request: Request<Body>) -> Response<Bod
 }
 
 async fn route(server: &Server, request: Request<Body>) -> Reply {
+    check_addressee(server, request.headers())?;
     let uri = request.uri().clone();
     let segments: Vec<&str> = uri.path().split('/').skip(1).collect();
     let token = request.headers().get(TOKEN_HEADER).map_or(&[][..], |value| value.as_bytes());
@@ -44,7 +48,7 @@ async fn route(server: &Server, request: Request<Body>) -> Reply {
             }
         }
         _ if !has_job_token => Err(ApiError::forbidden()),
-        (Role::Host(host), ["v1", "sandboxes", rest @ ..]) => host_route(host, rest, request).await,
+        (Role::Host(host), ["v1", rest @ ..]) => host_route(host, rest, request).await,
         (Role::Dedicated(sandbox), ["v1", rest @ ..]) => {
             sandbox_route(sandbox, sandbox.activity.busy(), rest, request).await
         }
@@ -52,12 +56,33 @@ async fn route(server: &Server, request: Request<Body>) -> Reply {
     }
 }
 
+/// A request for another job, or for an earlier run of this server, must have no effect. It must
+/// not get a 403 either, from which its sender would conclude that its sandbox is gone.
+fn check_addressee(server: &Server, headers: &HeaderMap) -> Result<(), ApiError> {
+    let differs = |name, ours: &str| headers.get(name).is_some_and(|meant| meant != ours);
+    let job = server.config.job_env.get(var::JOB_ID).filter(|_| !planted("addressee-unchecked"));
+    if job.is_some_and(|job| differs(headers::JOB, job)) {
+        return Err(ApiError::new(
+            StatusCode::MISDIRECTED_REQUEST,
+            "the request was meant for another job",
+        ));
+    }
+    if differs(headers::BOOT, server.boot.as_str()) && !planted("restart-unnoticed") {
+        return Err(ApiError::new(StatusCode::PRECONDITION_FAILED, "the server has restarted"));
+    }
+    Ok(())
+}
+
 async fn host_route(host: &Arc<Host>, route: &[&str], request: Request<Body>) -> Reply {
     match (request.method().clone(), route) {
-        (Method::POST, []) => pool::create(host, request.into_body()).await,
-        (Method::GET, []) => ok(&host.list()),
-        (Method::DELETE, []) => pool::delete_all(host).await,
-        (Method::GET, [id, "token"]) => pool::token(host, id),
+        (Method::POST, ["sandboxes"]) => pool::create(host, request).await,
+        (Method::GET, ["sandboxes"]) => ok(&host.list()),
+        (Method::DELETE, ["sandboxes"]) => pool::delete_all(host).await,
+        (Method::GET, ["sandboxes", id, "token"]) => pool::token(host, id),
+        (Method::POST, ["host", "delete"]) => pool::delete_some(host, request.into_body()).await,
+        (Method::POST, ["host", "retire"]) => {
+            pool::retire(host, &Query::parse(request.uri().query()))
+        }
         _ => Err(no_route(&request)),
     }
 }
@@ -70,8 +95,8 @@ async fn sandbox_route(
 ) -> Reply {
     let (method, query) = (request.method().clone(), Query::parse(request.uri().query()));
     let response = match (method.as_str(), route) {
-        ("POST", ["exec"]) => commands::exec(sandbox, request.into_body()).await,
-        ("POST", ["processes"]) => commands::spawn(sandbox, request.into_body()).await,
+        ("POST", ["exec"]) => commands::start(sandbox, request, Route::Exec).await,
+        ("POST", ["processes"]) => commands::start(sandbox, request, Route::Processes).await,
         ("GET", ["processes"]) => ok(&sandbox.commands.list()),
         ("DELETE", ["processes", id]) => commands::kill(sandbox, id.parse()?).await,
         ("POST", ["processes", id, "signal"]) => {
@@ -102,9 +127,9 @@ async fn sandbox_route(
 }
 
 fn health(server: &Server, has_job_token: bool) -> Health {
-    let (mode, sandboxes) = match &server.role {
-        Role::Dedicated(_) => (ServerMode::Dedicated, 0),
-        Role::Host(host) => (ServerMode::Host, host.len()),
+    let (mode, sandboxes, room) = match &server.role {
+        Role::Dedicated(_) => (ServerMode::Dedicated, 0, None),
+        Role::Host(host) => (ServerMode::Host, host.len(), Some(host.room())),
     };
     let details = has_job_token.then(|| Details {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -115,6 +140,8 @@ fn health(server: &Server, has_job_token: bool) -> Health {
         landlock: server.seams.machine.landlock(),
         network: None,
         features: feature::ALL.iter().map(ToString::to_string).collect(),
+        boot: Some(server.boot.clone()),
+        room,
     });
     Health { status: "ok".into(), protocol: PROTOCOL, details }
 }
@@ -127,8 +154,13 @@ fn ok(value: &impl Serialize) -> Reply {
     Ok(body::json_response(StatusCode::OK, json::to_vec(value)))
 }
 
-/// An empty body counts as an empty object.
-async fn read_json<T: DeserializeOwned>(body: Body, limit: usize) -> Result<T, ApiError> {
+fn replayed(mut response: Response<Body>) -> Response<Body> {
+    response.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
+    response
+}
+
+/// Also returns the bytes. An empty body counts as an empty object.
+async fn read_json<T: DeserializeOwned>(body: Body, limit: usize) -> Result<(T, Bytes), ApiError> {
     let bytes = body::collect(body, limit, limits::BODY_STALL).await?;
-    Ok(json::parse_object(if bytes.is_empty() { b"{}" } else { &bytes })?)
+    Ok((json::parse_object(if bytes.is_empty() { b"{}" } else { &bytes })?, bytes))
 }

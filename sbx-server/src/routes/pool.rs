@@ -1,32 +1,47 @@
-//! Creating and deleting a host's sandboxes.
+//! Creating and deleting a host's sandboxes, and retiring the host.
 
 use std::sync::Arc;
 
-use http::StatusCode;
-use sbx_io::{Body, body};
+use http::{Request, StatusCode};
+use sbx_io::{Body, body, planted};
 use sbx_protocol::ids::MemberId;
 use sbx_protocol::json::{self, Invalid};
 use sbx_protocol::limits;
 use sbx_protocol::pool::{
-    CreateRequest, CreateResponse, MemberDeleted, MemberToken, MembersDeleted, NO_NETWORK_POLICY,
+    CreateRequest, CreateResponse, DeleteRequest, MemberDeleted, MemberToken, MembersDeleted,
+    NO_NETWORK_POLICY,
 };
+use sbx_protocol::query::Query;
 use serde::Serialize;
 
-use super::{Reply, ok, read_json};
+use super::{Reply, ok, read_json, replayed};
 use crate::error::ApiError;
 use crate::host::Host;
+use crate::keys::Claim;
 
-pub async fn create(host: &Arc<Host>, body: Body) -> Reply {
-    let request: CreateRequest = read_json(body, limits::JSON_BODY_BYTES).await?;
+pub async fn create(host: &Arc<Host>, request: Request<Body>) -> Reply {
+    let (head, body) = request.into_parts();
+    let (request, bytes): (CreateRequest, _) = read_json(body, limits::JSON_BODY_BYTES).await?;
     request.check()?;
     if request.network.is_some() {
         return Err(Invalid::field("network", NO_NETWORK_POLICY).into());
     }
     let wanted = request.count.unwrap_or(1);
-    let failed = |error| ApiError::internal(format!("cannot create a sandbox: {error}"));
-    let sandboxes = host.create(request).await.map_err(failed)?;
-    let rejected = wanted - u32::try_from(sandboxes.len()).unwrap_or(wanted);
-    ok(&CreateResponse { sandboxes, rejected })
+    let answer = |ids: &[MemberId], has_key: bool| {
+        let sandboxes = host.hand_over(ids);
+        let rejected = wanted.saturating_sub(u32::try_from(sandboxes.len()).unwrap_or(wanted));
+        ok(&CreateResponse { sandboxes, rejected, room: has_key.then(|| host.room()) })
+    };
+    match host.keys.claim(&head.headers, &[&bytes]).await? {
+        Claim::Repeat(_) if planted("create-ignores-key") => {
+            answer(&host.create(request, None).await?, true)
+        }
+        Claim::Repeat(ids) => answer(&ids, true).map(replayed),
+        Claim::First(ticket) => {
+            let has_key = ticket.is_some();
+            answer(&host.create(request, ticket).await?, has_key)
+        }
+    }
 }
 
 pub fn token(host: &Host, id: &str) -> Reply {
@@ -42,8 +57,18 @@ pub async fn delete(host: &Host, id: MemberId) -> Reply {
 }
 
 pub async fn delete_all(host: &Host) -> Reply {
-    let (deleted, errors) = host.delete_all().await;
-    torn_down(errors.is_empty(), &MembersDeleted { deleted, errors })
+    let report = host.delete_all().await;
+    torn_down(report.errors.is_empty(), &report)
+}
+
+pub async fn delete_some(host: &Host, body: Body) -> Reply {
+    let (request, _): (DeleteRequest, _) = read_json(body, limits::EXEC_BODY_BYTES).await?;
+    let report: MembersDeleted = host.delete_some(&request.sandboxes).await?;
+    torn_down(report.errors.is_empty(), &report)
+}
+
+pub fn retire(host: &Host, query: &Query) -> Reply {
+    ok(&host.retire(query.flag("if_empty")?.unwrap_or(false)))
 }
 
 fn torn_down(fully: bool, report: &impl Serialize) -> Reply {

@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use sbx_client::DirectoryStore;
 use tempfile::TempDir;
 
 use super::SBX;
@@ -91,7 +92,7 @@ impl User {
     }
 
     pub fn client(&self) -> sbx_client::Client {
-        self.backend().start(SBX).unwrap()
+        self.backend().with_cache(DirectoryStore(self.path("cache"))).start(SBX).unwrap()
     }
 }
 

@@ -1,0 +1,75 @@
+//! Ending sandboxes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use http::Method;
+use sbx_io::lock;
+use sbx_protocol::health::feature;
+use sbx_protocol::pool::{DeleteRequest, MemberToken};
+
+use crate::retry::Repeat;
+use crate::server::Server;
+use crate::{Error, Sandbox};
+
+impl Sandbox {
+    /// Ends the sandbox and all its processes. One that has ended already is no error.
+    pub async fn kill(&self) -> Result<(), Error> {
+        let Some(member) = &self.id().member else {
+            return self.server.client.cancel_job(&self.id().job).await;
+        };
+        match self
+            .call(Method::DELETE, "")
+            .repeated(Repeat::Harmless)
+            .send()
+            .await
+            .map_err(|error| self.explain(error))
+        {
+            Ok(()) | Err(Error::SandboxGone(_)) => {}
+            Err(error) => return Err(error),
+        }
+        note_gone(&self.server, [member]);
+        Ok(())
+    }
+
+    /// Ends many, with one request a host. One that fails does not spare the others.
+    pub async fn kill_all(sandboxes: &[Self]) -> Result<(), Error> {
+        let (mut by_host, mut singly) = (BTreeMap::<_, Vec<&Self>>::new(), Vec::new());
+        for sandbox in sandboxes {
+            match sandbox.id().member {
+                Some(_) if sandbox.server.has(feature::BATCH_DELETE) => {
+                    by_host.entry(&sandbox.id().job).or_default().push(sandbox)
+                }
+                _ => singly.push(sandbox.kill()),
+            }
+        }
+        let batches: Vec<_> = by_host.into_values().map(kill_on_one_host).collect();
+        let (batches, singly) = tokio::join!(join_all(batches), join_all(singly));
+        batches.into_iter().chain(singly).collect()
+    }
+}
+
+async fn kill_on_one_host(sandboxes: Vec<&Sandbox>) -> Result<(), Error> {
+    let token = |sandbox: &&Sandbox| {
+        Some(MemberToken { id: sandbox.id().member.clone()?, token: sandbox.token.clone() })
+    };
+    let request = DeleteRequest { sandboxes: sandboxes.iter().filter_map(token).collect() };
+    let call = sandboxes[0].server.call(Method::POST, "/v1/host/delete").json(&request);
+    match call.repeated(Repeat::Harmless).send().await {
+        Ok(()) | Err(Error::JobEnded(_)) => {}
+        Err(error) => return Err(error),
+    }
+    sandboxes.iter().for_each(|sandbox| note_gone(&sandbox.server, &sandbox.id().member));
+    Ok(())
+}
+
+fn note_gone<'a>(
+    server: &Arc<Server>,
+    members: impl IntoIterator<Item = &'a sbx_protocol::ids::MemberId>,
+) {
+    let mut usage = lock(&server.usage);
+    for member in members {
+        usage.free = usage.free.saturating_add(u32::from(usage.made.remove(member).is_some()));
+    }
+}

@@ -1,0 +1,107 @@
+//! When a request that failed may be sent again, and what to report when it may not.
+
+use std::time::{Duration, SystemTime};
+
+use http::StatusCode;
+use sbx_io::planted;
+use sbx_protocol::limits;
+use tokio::time::{Instant, sleep};
+
+use crate::call::Call;
+use crate::{Client, Error};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+
+/// What a second copy of a request would do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Repeat {
+    /// Nothing new.
+    Harmless,
+    /// Nothing, for as long as the server remembers its key.
+    Keyed,
+    /// The work again. It is repeated only if the first surely did not arrive.
+    Harmful,
+    /// Its caller polls, so one attempt is enough.
+    Pointless,
+}
+
+pub struct Retry {
+    began: Instant,
+    began_at: SystemTime,
+    backoff: Duration,
+    /// An attempt may have taken effect.
+    uncertain: bool,
+}
+
+impl Retry {
+    pub fn new(client: &Client) -> Self {
+        Self {
+            began: Instant::now(),
+            began_at: client.seams.clock.now(),
+            backoff: FIRST_BACKOFF,
+            uncertain: false,
+        }
+    }
+
+    /// Waits until `call` may be sent again, or returns what its caller is to be told.
+    pub async fn after(&mut self, call: &Call, error: Error) -> Result<(), Error> {
+        let status = error.status().map(|status| status.as_u16());
+        let is_uncertain = match error {
+            Error::Transport { unsent, .. } => !unsent,
+            Error::Timeout(_) => true,
+            // Our server's 500 is its considered answer. The Jobs API's is not.
+            _ => {
+                matches!(status, Some(408 | 502..=504))
+                    || (status == Some(500) && call.server().is_none())
+            }
+        };
+        let had_no_effect =
+            matches!(error, Error::Transport { unsent: true, .. } | Error::RateLimited { .. })
+                || error.status() == Some(StatusCode::MISDIRECTED_REQUEST);
+        if call.repeat() == Repeat::Pointless {
+            return Err(error);
+        }
+        // Nothing can have run on a job that was over before we tried.
+        if let Some(server) = call.server().filter(|_| matches!(status, Some(502..=504)))
+            && server.has_ended().await
+        {
+            self.uncertain |= status != Some(503);
+            return Err(self.give_up(call, Error::JobEnded(server.job.clone())));
+        }
+        self.uncertain |= is_uncertain;
+        let may_repeat = call.repeat() != Repeat::Harmful;
+        if !(had_no_effect || (is_uncertain && may_repeat)) {
+            // These say nothing of an earlier attempt. Any other refusal is that attempt's own.
+            let is_silent = is_uncertain || matches!(status, Some(401 | 403 | 404 | 412));
+            return Err(if is_silent { self.give_up(call, error) } else { error });
+        }
+
+        let Client { timing, seams, .. } = call.client();
+        let jitter = 0.5 + f64::from(seams.random.bytes::<1>()[0]) / 512.0;
+        let mut wait = self.backoff.min(timing.longest_backoff).mul_f64(jitter);
+        self.backoff = self.backoff.saturating_mul(2);
+        if let Error::RateLimited { retry_after: Some(asked), .. } = error
+            && !planted("429-ignored")
+        {
+            wait = wait.saturating_add(asked);
+        }
+        // The wall clock also counts the time that this machine was asleep.
+        let slept = seams.clock.now().duration_since(self.began_at).unwrap_or_default();
+        let may_be_forgotten = call.repeat() == Repeat::Keyed
+            && self.uncertain
+            && self.began.elapsed().max(slept).saturating_add(wait) > limits::KEY_WINDOW / 2;
+        if may_be_forgotten || self.began.elapsed().saturating_add(wait) > timing.retry_for {
+            return Err(self.give_up(call, error));
+        }
+        sleep(wait).await;
+        Ok(())
+    }
+
+    fn give_up(&self, call: &Call, error: Error) -> Error {
+        let server_restarted = error.status() == Some(StatusCode::PRECONDITION_FAILED);
+        match (self.uncertain || server_restarted) && call.repeat() != Repeat::Harmless {
+            true => Error::OutcomeUnknown(Box::new(error)),
+            false => error,
+        }
+    }
+}
