@@ -15,6 +15,15 @@ lint:
     target/tools/bin/ruff check .
     target/tools/bin/ruff format --check .
 
+# Run simulator seeds, such as `just sim --seeds 0..20000 --require-coverage`
+sim *args:
+    cargo run --locked --release -p sbx-sim -- run {{ args }}
+
+# Turn on each planted bug in turn; passes only if the simulator catches them all
+sim-bugs:
+    RUSTFLAGS='--cfg tokio_unstable --cfg sbx_planted_bugs' \
+        cargo run --locked --profile sim --target-dir target/planted -p sbx-sim -- bugs
+
 # Run the criterion benches; arguments go to criterion
 bench *args:
     cargo build --locked --release -p sbx-server

@@ -3,12 +3,15 @@
 
 use std::time::Duration;
 
-use sbx_client::{Client, Command, Error, Kind, Mode, OutputEvent, Sandbox, StartFailure};
+use sbx_client::{
+    CacheStore, Client, Command, Error, Kind, Mode, OutputEvent, Sandbox, StartFailure,
+};
 
 /// Panics at the first difference. The sandbox is killed at the end.
 pub async fn check(client: &Client, sandbox: Sandbox) -> Result<(), Error> {
     commands(&sandbox).await?;
     processes(&sandbox).await?;
+    keys(client, &sandbox).await?;
     files(&sandbox).await?;
     refused_file_requests(&sandbox).await?;
     lifecycle(client, sandbox).await
@@ -73,6 +76,25 @@ async fn processes(sandbox: &Sandbox) -> Result<(), Error> {
     Ok(())
 }
 
+async fn keys(client: &Client, sandbox: &Sandbox) -> Result<(), Error> {
+    let elsewhere = Sandbox::connect(client, sandbox.id()).await?;
+    let nap = || Command::new(["sleep", "300"]).key("nap");
+    let started = sandbox.spawn(nap()).await?;
+    assert_eq!(elsewhere.spawn(nap()).await?, started);
+    assert!(matches!(sandbox.spawn(nap().tag("other")).await, Err(Error::Invalid(_))));
+    sandbox.process(started.id).kill().await?;
+
+    let show = || Command::new(["cat", "once"]).key("show");
+    for content in ["first", "second"] {
+        sandbox.files().write("once", content).await?;
+        assert_eq!(elsewhere.run(show()).await?.stdout, b"first");
+    }
+    let flood = || Command::new(["seq", "50000"]).key("flood");
+    sandbox.run(flood()).await?;
+    assert!(matches!(sandbox.run(flood()).await, Err(Error::OutputLost(_))));
+    Ok(())
+}
+
 async fn files(sandbox: &Sandbox) -> Result<(), Error> {
     let files = sandbox.files();
     files.upload("work/a/one", &b"a long first draft"[..], Some(Mode::new(0o750))).await?;
@@ -130,4 +152,19 @@ async fn lifecycle(client: &Client, sandbox: Sandbox) -> Result<(), Error> {
     assert!(matches!(sandbox.run(Command::shell("exit 0")).await, Err(Error::SandboxGone(_))));
     assert!(matches!(Sandbox::connect(client, sandbox.id()).await, Err(Error::SandboxGone(_))));
     sandbox.kill().await
+}
+
+/// What the disk under the pool cache does.
+pub async fn check_store(store: &dyn CacheStore) -> std::io::Result<()> {
+    assert_eq!(store.read("c/p.json").await, None);
+    let held = store.lock("c/p.json").await?;
+    assert!(tokio::time::timeout(Duration::from_millis(50), store.lock("c/p.json")).await.is_err());
+    for content in [Some(b"a long first draft".to_vec()), Some(b"final".to_vec()), None] {
+        store.replace("c/p.json", content.clone()).await?;
+        assert_eq!(store.read("c/p.json").await, content);
+    }
+    drop(held);
+    drop(store.lock("c/p.json").await?);
+    let _held = store.lock("c/q.json").await?;
+    store.replace("c/q.json", Some(b"kept".to_vec())).await
 }

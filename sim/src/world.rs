@@ -1,88 +1,167 @@
-//! One simulation: a Jobs API, the jobs that it starts, and any number of clients.
+//! One simulation: a hub with the Jobs API and proxy, the jobs that it starts, and clients.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-use sbx_client::{Client, Seams, Token};
-use sbx_io::{HttpClient, Random, lock};
+use sbx_client::{Client, Timing};
+use sbx_io::lock;
 use sbx_jobs::{JobsService, Settings};
-use sbx_protocol::jobs::{Account, Job};
+use sbx_protocol::jobs::Job;
+use tokio::sync::mpsc;
 
-use crate::fakes::{Boot, SimClock, SimDial, SimLauncher, SimListener, SimRandom};
+use crate::fakes::{Boot, Mishap, SimClock, SimLauncher};
+use crate::faults::{self, account};
+use crate::scene::{HUB, ORGANISATION};
+use crate::trace::Event;
+use crate::{Scene, Trace};
 
-const HUB: &str = "hub";
-const TOKEN: &str = "hf_simulated";
-const SCHEDULING: Duration = Duration::from_millis(5800);
+#[derive(Debug, Clone)]
+pub struct Setup {
+    pub seed: u64,
+    pub timing: Timing,
+    /// From a job's creation until its server listens.
+    pub scheduling: Duration,
+    /// One way, between a client and the hub. Jobs are beside the hub.
+    pub latency: std::ops::RangeInclusive<Duration>,
+    /// Each hop takes at least this long.
+    pub tick: Duration,
+}
+
+impl Setup {
+    /// The shipped timing, and the 105 ms round trip and 5.8 s boot that Hugging Face publishes.
+    pub fn realistic(seed: u64) -> Self {
+        let (one_way, tick) = (Duration::from_micros(52_500), Duration::from_millis(5));
+        Self {
+            seed,
+            timing: Timing::default(),
+            scheduling: Duration::from_millis(5800),
+            latency: one_way..=one_way,
+            tick,
+        }
+    }
+}
 
 pub struct World {
     sim: turmoil::Sim<'static>,
-    random: Arc<dyn Random>,
+    scene: Arc<Scene>,
     hub: Arc<JobsService>,
-    boots: Arc<Mutex<Vec<Arc<Boot>>>>,
-    hosts: Vec<Arc<Boot>>,
+    /// How many of the scene's boots have a host.
+    booted: usize,
+    running: Vec<Arc<Boot>>,
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(setup: Setup) -> Self {
         let mut sim = turmoil::Builder::new()
-            .rng_seed(seed)
+            .rng_seed(setup.seed)
             .epoch(UNIX_EPOCH + Duration::from_secs(1_800_000_000))
             .simulation_duration(Duration::from_secs(7200))
-            .tick_duration(Duration::from_millis(10))
-            .tcp_capacity(1024)
+            .tick_duration(setup.tick)
+            .min_message_latency(*setup.latency.start())
+            .max_message_latency(*setup.latency.end())
+            .tcp_capacity(4096)
             .build();
-        let random: Arc<dyn Random> = Arc::new(SimRandom::new(seed));
-        let boots = Arc::<Mutex<Vec<_>>>::default();
+        let (faults, injected) = mpsc::unbounded_channel();
+        let scene = Scene::new(setup.seed, setup.timing, faults);
         let settings = Settings {
-            account: Account { id: "u1".into(), name: "dev".into(), kind: "user".into() },
-            token: Token::new(TOKEN),
+            organisation: Some(account(ORGANISATION)),
             proxy_authority: "jobs.test".into(),
             create_wait: Duration::ZERO,
         };
-        let launcher = Arc::new(SimLauncher { scheduling: SCHEDULING, boots: boots.clone() });
-        let hub = JobsService::new(settings, launcher, Arc::new(SimClock), random.clone());
-        let service = hub.clone();
+        let launcher = Arc::new(SimLauncher { scene: scene.clone(), scheduling: setup.scheduling });
+        let hub = JobsService::new(
+            settings,
+            launcher,
+            Arc::new(SimClock::default()),
+            scene.random.clone(),
+        );
+        let once = Mutex::new(Some((scene.clone(), hub.clone(), injected)));
         sim.host(HUB, move || {
-            let service = service.clone();
-            async move { match service.serve(&SimListener::bind(80).await?).await {} }
+            let parts = lock(&once).take();
+            async move {
+                let (scene, hub, injected) = parts.ok_or("the hub never restarts")?;
+                faults::serve_hub(scene, hub, injected).await
+            }
         });
-        Self { sim, random, hub, boots, hosts: Vec::new() }
+        Self { sim, scene, hub, booted: 0, running: Vec::new() }
+    }
+
+    pub fn scene(&self) -> &Arc<Scene> {
+        &self.scene
     }
 
     /// Adds a machine that runs `work` with a client of its own.
-    pub fn client<F>(&mut self, name: &str, work: impl FnOnce(Client) -> F + 'static)
+    pub fn client<F>(&mut self, name: &str, work: impl FnOnce(Client, Arc<Scene>) -> F + 'static)
     where
         F: Future<Output = turmoil::Result> + 'static,
     {
-        let seams = Seams {
-            transport: Arc::new(HttpClient::new(Arc::new(SimDial(HUB.into())), usize::MAX)),
-            clock: Arc::new(SimClock),
-            random: self.random.clone(),
-        };
-        let client = Client::with_seams("http://hub.test", Token::new(TOKEN), seams);
-        self.sim.client(name, async { work(client).await });
+        let (scene, lane) = (self.scene.clone(), name.to_owned());
+        self.sim.client(name, async move { work(scene.client(&lane), scene).await });
     }
 
     /// Runs until every client is done.
     pub fn run(&mut self) -> turmoil::Result {
-        while !self.sim.step()? {
-            for ended in self.hosts.extract_if(.., |host| host.has_ended()) {
-                self.sim.crash(ended.name.as_str());
-            }
-            for boot in std::mem::take(&mut *lock(&self.boots)) {
-                self.hosts.push(boot.clone());
-                let random = self.random.clone();
-                self.sim.host(boot.name.clone(), move || boot.clone().serve(random.clone()));
+        self.run_for(Duration::MAX)
+    }
+
+    /// Like [`Self::run`], but gives up after `limit`.
+    pub fn run_for(&mut self, limit: Duration) -> turmoil::Result {
+        let began = self.elapsed();
+        while !self.step()? {
+            if self.elapsed() - began > limit {
+                return Err(format!("the clients were not done after {limit:?}").into());
             }
         }
         Ok(())
+    }
+
+    /// Runs until no job is left, or for `limit`.
+    pub fn drain(&mut self, limit: Duration) -> turmoil::Result {
+        let deadline = self.elapsed() + limit;
+        while (self.hub.has_live_jobs() || !self.running.is_empty()) && self.elapsed() < deadline {
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    /// Only here, between two steps, can a host be added or crashed.
+    fn step(&mut self) -> turmoil::Result<bool> {
+        let done = self.sim.step()?;
+        let now = self.sim.elapsed();
+        self.running.retain(|boot| match boot.take_mishap() {
+            None => true,
+            Some(Mishap::Restart) => {
+                self.sim.bounce(boot.job.as_str());
+                true
+            }
+            Some(Mishap::End) => {
+                self.sim.crash(boot.job.as_str());
+                self.scene.record_at(now, boot.job.as_str(), Event::JobDown(boot.job.clone()));
+                boot.note_crash();
+                false
+            }
+        });
+        let new = lock(&self.scene.boots)[self.booted..].to_vec();
+        self.booted += new.len();
+        for boot in new {
+            let (software, scene) = (boot.clone(), self.scene.clone());
+            self.sim.host(boot.job.as_str(), move || software.clone().serve(scene.clone()));
+            self.sim.set_link_latency(HUB, boot.job.as_str(), Duration::ZERO);
+            self.running.push(boot);
+        }
+        Ok(done)
     }
 
     pub fn elapsed(&self) -> Duration {
         self.sim.elapsed()
     }
 
+    /// Newest first.
     pub fn jobs(&self) -> Vec<Job> {
         self.hub.jobs()
+    }
+
+    pub fn trace(&self) -> Trace {
+        self.scene.trace()
     }
 }

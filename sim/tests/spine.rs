@@ -4,11 +4,16 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use sbx_client::{
-    Command, Error, MemberOptions, PoolOptions, Sandbox, SandboxOptions, SandboxPool,
+    Command, DirectoryStore, Error, MemberOptions, PoolOptions, Sandbox, SandboxOptions,
+    SandboxPool,
 };
 use sbx_protocol::jobs::Stage;
-use sbx_sim::{World, contract};
+use sbx_sim::{Setup, SimStore, World, contract};
 use tokio::time::sleep;
+
+fn world(seed: u64) -> World {
+    World::new(Setup { tick: Duration::from_millis(20), ..Setup::realistic(seed) })
+}
 
 fn stages(world: &World) -> Vec<Stage> {
     world.jobs().iter().map(|job| job.status.stage).collect()
@@ -16,8 +21,8 @@ fn stages(world: &World) -> Vec<Stage> {
 
 #[test]
 fn a_dedicated_sandbox_keeps_the_contract() -> turmoil::Result {
-    let mut world = World::new(1);
-    world.client("client", async |client| {
+    let mut world = world(1);
+    world.client("client", async |client, _| {
         let sandbox = Sandbox::create(&client, SandboxOptions::default()).await?;
         Ok(contract::check(&client, sandbox).await?)
     });
@@ -28,8 +33,8 @@ fn a_dedicated_sandbox_keeps_the_contract() -> turmoil::Result {
 
 #[test]
 fn a_pooled_sandbox_keeps_the_contract() -> turmoil::Result {
-    let mut world = World::new(2);
-    world.client("client", async |client| {
+    let mut world = world(2);
+    world.client("client", async |client, _| {
         let pool = SandboxPool::create(&client, PoolOptions::default(), 1).await?;
         Ok(contract::check(&client, pool.sandbox(MemberOptions::default()).await?).await?)
     });
@@ -40,8 +45,8 @@ fn a_pooled_sandbox_keeps_the_contract() -> turmoil::Result {
 
 #[test]
 fn a_silent_command_outlasts_the_read_and_idle_timeouts() -> turmoil::Result {
-    let mut world = World::new(3);
-    world.client("client", async |client| {
+    let mut world = world(3);
+    world.client("client", async |client, _| {
         let sandbox = Sandbox::create(&client, SandboxOptions::default()).await?;
         assert_eq!(sandbox.run(Command::shell("sleep 700; echo done")).await?.stdout, b"done\n");
         sleep(Duration::from_secs(595)).await;
@@ -56,8 +61,8 @@ fn a_silent_command_outlasts_the_read_and_idle_timeouts() -> turmoil::Result {
 
 #[test]
 fn a_host_evicts_only_idle_sandboxes_and_exits_once_empty() -> turmoil::Result {
-    let mut world = World::new(4);
-    world.client("client", async |client| {
+    let mut world = world(4);
+    world.client("client", async |client, _| {
         let pool = SandboxPool::create(&client, PoolOptions::default(), 1).await?;
         let options =
             MemberOptions { idle_timeout: Some(Duration::from_secs(30)), ..Default::default() };
@@ -82,8 +87,8 @@ fn a_host_evicts_only_idle_sandboxes_and_exits_once_empty() -> turmoil::Result {
 
 #[test]
 fn a_burst_overflows_to_new_hosts_up_to_the_limit() -> turmoil::Result {
-    let mut world = World::new(5);
-    world.client("client", async |client| {
+    let mut world = world(5);
+    world.client("client", async |client, _| {
         let options = PoolOptions { per_host: 4, max_hosts: Some(3), ..Default::default() };
         let pool = SandboxPool::create(&client, options, 1).await?;
         try_join_all((0..12).map(|_| pool.sandbox(MemberOptions::default()))).await?;
@@ -98,8 +103,8 @@ fn a_burst_overflows_to_new_hosts_up_to_the_limit() -> turmoil::Result {
 
 #[test]
 fn a_job_that_is_too_slow_to_start_is_cancelled() -> turmoil::Result {
-    let mut world = World::new(6);
-    world.client("client", async |client| {
+    let mut world = world(6);
+    world.client("client", async |client, _| {
         let mut options = SandboxOptions::default();
         options.job.start_timeout = Duration::from_secs(2);
         assert!(matches!(Sandbox::create(&client, options).await, Err(Error::StartFailed { .. })));
@@ -107,5 +112,23 @@ fn a_job_that_is_too_slow_to_start_is_cancelled() -> turmoil::Result {
     });
     world.run()?;
     assert_eq!(stages(&world), [Stage::Canceled]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_fake_and_the_real_cache_store_keep_one_contract() -> std::io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+
+    contract::check_store(&SimStore::default()).await?;
+    let dir = tempfile::tempdir()?;
+    contract::check_store(&DirectoryStore(dir.path().join("pools"))).await?;
+    for (name, mode) in [
+        ("pools", 0o700),
+        ("pools/c", 0o700),
+        ("pools/c/q.json", 0o600),
+        ("pools/c/q.json.lock", 0o600),
+    ] {
+        assert_eq!(dir.path().join(name).metadata()?.permissions().mode() & 0o777, mode, "{name}");
+    }
     Ok(())
 }

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use sbx_io::{Random, lock};
+use sbx_io::lock;
 use sbx_jobs::{Launched, Launcher, Logs, Running};
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::JobId;
+use sbx_protocol::job_settings::var;
 use sbx_protocol::jobs::JobSpec;
 use sbx_protocol::json::Invalid;
 use sbx_server::seams::Seams;
@@ -17,18 +18,29 @@ use tokio::sync::SetOnce;
 
 use super::machine::SimMachine;
 use super::{SimClock, SimDial, SimListener};
+use crate::Scene;
+use crate::scene::HUB;
+use crate::trace::Event;
 
 pub struct SimLauncher {
+    pub scene: Arc<Scene>,
     pub scheduling: Duration,
-    /// Only the simulation's driver can add a host, between two steps.
-    pub boots: Arc<Mutex<Vec<Arc<Boot>>>>,
+}
+
+/// What the simulation's driver is to do to a host.
+#[derive(Clone, Copy)]
+pub enum Mishap {
+    End,
+    Restart,
 }
 
 /// One job's host, as its launcher and the driver share it.
 pub struct Boot {
-    pub name: String,
+    pub job: JobId,
     env: Env,
+
     logs: Logs,
+    mishap: Mutex<Option<Mishap>>,
     listening: SetOnce<()>,
     cancelled: SetOnce<()>,
     exit_code: SetOnce<i32>,
@@ -36,28 +48,54 @@ pub struct Boot {
 
 impl Boot {
     /// The host's whole software.
-    pub async fn serve(self: Arc<Self>, random: Arc<dyn Random>) -> turmoil::Result {
+    pub async fn serve(self: Arc<Self>, scene: Arc<Scene>) -> turmoil::Result {
         let served = async {
             let config = Config::from_env(self.env.clone()).map_err(io::Error::other)?;
-            let listener = SimListener::bind(config.address.port()).await?;
-            let seams = Seams {
-                machine: Arc::new(SimMachine::default()),
-                clock: Arc::new(SimClock),
-                random,
-            };
-            let server = Server::new(config, seams).await?;
+            let listener =
+                SimListener::bind(config.address.port(), scene.clone(), self.job.as_str()).await?;
+            let (token, capacity) =
+                (config.token.expose().into(), config.host_mode.then_some(config.capacity));
+            scene
+                .record(self.job.as_str(), Event::JobUp { job: self.job.clone(), token, capacity });
+            let machine = Arc::new(SimMachine::new(scene.clone(), self.job.clone()));
+            let server = Server::new(
+                config,
+                Seams {
+                    machine,
+                    clock: Arc::new(SimClock::default()),
+                    random: scene.random.clone(),
+                },
+            )
+            .await?;
             let _ = self.listening.set(());
             server.run(listener, async { *self.cancelled.wait().await }).await;
             io::Result::Ok(())
         };
         let outcome = served.await.inspect_err(|error| self.logs.push(error.to_string()));
-        let _ = self.listening.set(());
         let _ = self.exit_code.set(i32::from(outcome.is_err()));
-        Ok(())
+        self.befall(Mishap::End);
+        // turmoil closes a host's sockets only if it is crashed while it runs.
+        std::future::pending().await
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.exit_code.initialized()
+    pub fn is_up(&self) -> bool {
+        self.listening.initialized() && !self.exit_code.initialized()
+    }
+
+    pub fn befall(&self, mishap: Mishap) {
+        let mut pending = lock(&self.mishap);
+        if !matches!(*pending, Some(Mishap::End)) {
+            *pending = Some(mishap);
+        }
+    }
+
+    pub fn take_mishap(&self) -> Option<Mishap> {
+        lock(&self.mishap).take()
+    }
+
+    pub fn note_crash(&self) {
+        let _ = self.listening.set(());
+        let _ = self.exit_code.set(137);
     }
 }
 
@@ -68,19 +106,40 @@ impl Launcher for SimLauncher {
     }
 
     async fn launch(&self, id: &JobId, spec: JobSpec, logs: Logs) -> io::Result<Launched> {
-        tokio::time::sleep(self.scheduling).await;
+        let fault = lock(&self.scene.armed).schedulings.pop();
+        if let Some(fault) = fault {
+            self.scene.record(
+                HUB,
+                Event::Fault(
+                    if fault.is_some() { "scheduling-slow" } else { "scheduling-failed" },
+                    id.to_string(),
+                ),
+            );
+        }
+        tokio::time::sleep(self.scheduling + fault.flatten().unwrap_or_default()).await;
+        if fault == Some(None) {
+            return Err(io::Error::other("no hardware is available"));
+        }
+
         let boot = Arc::new(Boot {
-            name: format!("job-{id}"),
-            env: spec.workload.environment.into_iter().chain(spec.secrets).collect(),
+            job: id.clone(),
+            env: spec
+                .workload
+                .environment
+                .into_iter()
+                .chain(spec.secrets)
+                .chain([(var::JOB_ID.into(), id.to_string())])
+                .collect(),
             logs,
+            mishap: Mutex::default(),
             listening: SetOnce::new(),
             cancelled: SetOnce::new(),
             exit_code: SetOnce::new(),
         });
-        lock(&self.boots).push(boot.clone());
+        lock(&self.scene.boots).push(boot.clone());
         let running = Box::new(SimJob(boot.clone()));
         boot.listening.wait().await;
-        Ok(Launched { ports: Arc::new(SimDial(boot.name.clone())), message: None, running })
+        Ok(Launched { ports: Arc::new(SimDial(id.to_string())), message: None, running })
     }
 }
 

@@ -5,26 +5,59 @@ use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use sbx_io::{Dial, Stream, lock};
 use sbx_protocol::health::Landlock;
-use sbx_protocol::ids::{MemberId, ProcessId};
+use sbx_protocol::ids::{JobId, MemberId, ProcessId, SandboxId};
 use sbx_protocol::pool::{Confinement, MemberInfo};
 use sbx_server::seams::{
     Cell, Child, Disk, ExitStatus, Machine, Quota, SIGKILL, Spawn, SpawnError,
 };
 use tokio::io::duplex;
 use tokio::sync::oneshot;
+use tokio::time::sleep;
 
 use super::disk::SimDisk;
 use super::script::{Script, Stdio};
+use crate::Scene;
+use crate::trace::{Event, OpId};
 
 const PIPE_BYTES: usize = 64 * 1024;
 
-#[derive(Default)]
+/// Building and tearing down take time, so that other requests fall in between.
+const WORK: Duration = Duration::from_millis(3);
+
 pub struct SimMachine {
+    scene: Arc<Scene>,
+    job: JobId,
     cells_made: AtomicU32,
+}
+
+impl SimMachine {
+    pub fn new(scene: Arc<Scene>, job: JobId) -> Self {
+        Self { scene, job, cells_made: AtomicU32::new(0) }
+    }
+
+    fn cell(
+        &self,
+        member: Option<MemberId>,
+        home: &str,
+        order: Option<OpId>,
+    ) -> io::Result<Arc<dyn Cell>> {
+        let disk = Arc::new(SimDisk::default());
+        disk.make_dirs(Path::new(home))?;
+        let (scene, id) = (self.scene.clone(), SandboxId { job: self.job.clone(), member });
+        scene.record(self.job.as_str(), Event::CellMade { sandbox: id.clone(), order });
+        Ok(Arc::new(SimCell {
+            scene,
+            id,
+            home: home.into(),
+            disk,
+            running: Mutex::new(Some(BTreeMap::new())),
+        }))
+    }
 }
 
 #[async_trait]
@@ -34,13 +67,18 @@ impl Machine for SimMachine {
     }
 
     async fn whole(&self) -> io::Result<Arc<dyn Cell>> {
-        SimCell::at("/")
+        self.cell(None, "/", None)
     }
 
-    async fn confine(&self, id: &MemberId, _: Quota) -> io::Result<(Arc<dyn Cell>, MemberInfo)> {
+    async fn confine(
+        &self,
+        id: &MemberId,
+        quota: Quota,
+    ) -> io::Result<(Arc<dyn Cell>, MemberInfo)> {
         let uid = 20_000 + self.cells_made.fetch_add(1, Ordering::Relaxed);
         let home = format!("/sbx/homes/{id}");
-        let cell = SimCell::at(&home)?;
+        let cell = self.cell(Some(id.clone()), &home, (quota.processes as usize).checked_sub(1))?;
+        sleep(WORK).await;
         Ok((
             cell,
             MemberInfo {
@@ -55,18 +93,12 @@ impl Machine for SimMachine {
 }
 
 struct SimCell {
+    scene: Arc<Scene>,
+    id: SandboxId,
     home: String,
     disk: Arc<SimDisk>,
     /// The way to signal each command. `None` once destroyed.
     running: Mutex<Option<BTreeMap<ProcessId, oneshot::Sender<i32>>>>,
-}
-
-impl SimCell {
-    fn at(home: &str) -> io::Result<Arc<dyn Cell>> {
-        let disk = Arc::new(SimDisk::default());
-        disk.make_dirs(Path::new(home))?;
-        Ok(Arc::new(Self { home: home.into(), disk, running: Mutex::new(Some(BTreeMap::new())) }))
-    }
 }
 
 #[async_trait]
@@ -88,6 +120,9 @@ impl Cell for SimCell {
         let (signaller, signalled) = oneshot::channel();
         let deleted = || SpawnError::Machine("the sandbox has been deleted".into());
         lock(&self.running).as_mut().ok_or_else(deleted)?.insert(spawn.id, signaller);
+        if let Some(op) = script.op() {
+            self.scene.record(self.id.job.as_str(), Event::Ran { sandbox: self.id.clone(), op });
+        }
 
         let pipe = |wanted: bool| wanted.then(|| duplex(PIPE_BYTES)).unzip();
         let (to_stdin, stdin) = pipe(spawn.pipe_input);
@@ -125,6 +160,8 @@ impl Cell for SimCell {
 
     async fn destroy(&self) -> io::Result<()> {
         lock(&self.running).take();
+        self.scene.record(self.id.job.as_str(), Event::CellGone(self.id.clone()));
+        sleep(WORK).await;
         self.disk.remove(Path::new(&self.home), true)
     }
 }

@@ -7,8 +7,10 @@ mod machine;
 mod net;
 mod random;
 mod script;
+mod store;
 
 pub use clock::SimClock;
-pub use launcher::{Boot, SimLauncher};
-pub use net::{SimDial, SimListener};
+pub use launcher::{Boot, Mishap, SimLauncher};
+pub use net::{SimDial, SimListener, SimTransport};
 pub use random::SimRandom;
+pub use store::SimStore;

@@ -49,6 +49,16 @@ impl Script {
         Ok(Self { lines, disk, cwd })
     }
 
+    /// A script that begins with `echo N` belongs to operation N of the workload.
+    pub fn op(&self) -> Option<usize> {
+        self.lines
+            .first()
+            .filter(|line| line.first().is_some_and(|word| word == "echo"))?
+            .get(1)?
+            .parse()
+            .ok()
+    }
+
     /// Returns the exit code.
     pub async fn run(self, mut stdio: Stdio) -> i32 {
         for line in &self.lines {

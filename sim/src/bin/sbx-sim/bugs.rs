@@ -1,0 +1,66 @@
+//! The planted bugs, each with the checker that must catch it.
+
+use std::io;
+
+use sbx_sim::checkers;
+
+use crate::batch::{self, Tally};
+
+const BUGS: &[(&str, &str)] = &[
+    ("429-ignored", "backoff"),
+    ("addressee-unchecked", "misdelivery"),
+    ("batch-delete-takes-all", "bystanders"),
+    ("cache-mac-unchecked", "credentials"),
+    ("capacity-counts-only-built", "capacity"),
+    ("command-without-key", "at-most-once"),
+    ("create-ignores-key", "leaks"),
+    ("cut-taken-as-exit", "output"),
+    ("host-in-use-cancelled", "bystanders"),
+    ("host-never-idles-out", "liveness"),
+    ("host-token-as-sandbox-token", "credentials"),
+    ("initiator-unchecked", "credentials"),
+    ("keys-expire-early", "at-most-once"),
+    ("lifetime-ignored", "liveness"),
+    ("replay-not-skipped", "output"),
+    ("replay-skips-large-events", "output"),
+    ("restart-unnoticed", "at-most-once"),
+    ("retired-host-admits", "max-hosts"),
+    ("retired-host-exits-at-once", "bystanders"),
+    ("surplus-host-kept", "max-hosts"),
+    ("unknown-create-placed-again", "leaks"),
+];
+
+/// Returns whether every bug was caught, and every checker has caught one.
+pub fn hunt(budget: u64) -> io::Result<bool> {
+    if !cfg!(sbx_planted_bugs) {
+        return Err(io::Error::other("this build has no planted bugs; run `just sim-bugs`"));
+    }
+    let mut passed = true;
+    for (bug, checker) in BUGS {
+        let catch = |tally: &Tally| {
+            tally
+                .failures
+                .iter()
+                .find(|(_, violation)| violation.checker == *checker)
+                .map(|(seed, _)| *seed)
+        };
+        let seed = catch(&batch::tally(0..budget, Some(bug), |tally| catch(tally).is_some())?);
+        // The seed must be innocent without the bug.
+        let is_caught = match seed {
+            Some(seed) => batch::tally(seed..seed + 1, Some(""), |_| false)?.failures.is_empty(),
+            None => false,
+        };
+        match seed.filter(|_| is_caught) {
+            Some(seed) => println!("{bug:<30} caught by {checker} at seed {seed}"),
+            None => println!("{bug:<30} NOT CAUGHT by {checker} in {budget} seeds"),
+        }
+        passed &= is_caught;
+    }
+    for (checker, _) in
+        checkers::ALL.iter().filter(|(name, _)| !BUGS.iter().any(|(_, checker)| checker == name))
+    {
+        println!("NO BUG is planted for {checker}");
+        passed = false;
+    }
+    Ok(passed)
+}
