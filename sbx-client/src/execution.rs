@@ -12,6 +12,7 @@ use sbx_protocol::ids::ProcessId;
 use sbx_protocol::limits;
 
 use crate::events::Events;
+use crate::retry::Repeat;
 use crate::{Command, Error, Sandbox};
 
 const COLLECTED_BYTES: usize = 256 * 1024 * 1024;
@@ -115,7 +116,7 @@ impl Process {
     /// Kills the command and its descendants. Returns whether it was running.
     pub async fn kill(&self) -> Result<bool, Error> {
         let call = self.sandbox.call(Method::DELETE, &format!("/processes/{}", self.id));
-        Ok(self.sandbox.parse::<Killed>(call).await?.killed)
+        Ok(self.sandbox.parse::<Killed>(call.repeated(Repeat::Harmless)).await?.killed)
     }
 
     /// Signals the command's process group. Returns whether it was running.

@@ -1,7 +1,6 @@
 //! Ending sandboxes.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use futures_util::future::join_all;
 use http::Method;
@@ -10,15 +9,15 @@ use sbx_protocol::health::feature;
 use sbx_protocol::pool::{DeleteRequest, MemberToken};
 
 use crate::retry::Repeat;
-use crate::server::Server;
+
 use crate::{Error, Sandbox};
 
 impl Sandbox {
     /// Ends the sandbox and all its processes. One that has ended already is no error.
     pub async fn kill(&self) -> Result<(), Error> {
-        let Some(member) = &self.id().member else {
+        if self.id().member.is_none() {
             return self.server.client.cancel_job(&self.id().job).await;
-        };
+        }
         match self
             .call(Method::DELETE, "")
             .repeated(Repeat::Harmless)
@@ -29,7 +28,7 @@ impl Sandbox {
             Ok(()) | Err(Error::SandboxGone(_)) => {}
             Err(error) => return Err(error),
         }
-        note_gone(&self.server, [member]);
+        note_gone(self);
         Ok(())
     }
 
@@ -60,16 +59,13 @@ async fn kill_on_one_host(sandboxes: Vec<&Sandbox>) -> Result<(), Error> {
         Ok(()) | Err(Error::JobEnded(_)) => {}
         Err(error) => return Err(error),
     }
-    sandboxes.iter().for_each(|sandbox| note_gone(&sandbox.server, &sandbox.id().member));
+    sandboxes.into_iter().for_each(note_gone);
     Ok(())
 }
 
-fn note_gone<'a>(
-    server: &Arc<Server>,
-    members: impl IntoIterator<Item = &'a sbx_protocol::ids::MemberId>,
-) {
-    let mut usage = lock(&server.usage);
-    for member in members {
-        usage.free = usage.free.saturating_add(u32::from(usage.made.remove(member).is_some()));
+fn note_gone(sandbox: &Sandbox) {
+    let mut usage = lock(&sandbox.server.usage);
+    if sandbox.id().member.as_ref().is_some_and(|member| usage.made.remove(member).is_some()) {
+        usage.free = usage.free.saturating_add(1);
     }
 }

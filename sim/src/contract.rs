@@ -23,7 +23,7 @@ async fn commands(sandbox: &Sandbox) -> Result<(), Error> {
     assert_eq!((&*output.stdout, &*output.stderr), (&b"hi\n"[..], &b"oops\n"[..]));
     assert_eq!((output.exit.exit_code, output.exit.signal), (Some(3), None));
 
-    let numbers: String = (1..=50_000).map(|n| format!("{n}\n")).collect();
+    let numbers = crate::fakes::numbers(50_000);
     assert!(sandbox.run(Command::new(["seq", "50000"])).await?.stdout == numbers.as_bytes());
     assert!(sandbox.run(Command::new(["cat"]).stdin(&numbers)).await?.stdout == numbers.as_bytes());
     assert_eq!(sandbox.run(Command::new(["cat"])).await?.stdout, b"");

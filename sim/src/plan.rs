@@ -9,8 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::faults::{Aim, Fault, Harm};
 
-/// Every fault falls before this.
-pub const STORM: Duration = Duration::from_secs(7);
 pub const SANDBOX_IDLE: Duration = Duration::from_secs(3);
 pub const HOST_IDLE: Duration = Duration::from_secs(2);
 pub const START_TIMEOUT: Duration = Duration::from_secs(3);
@@ -19,6 +17,10 @@ pub const START_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Plan {
     /// For latencies, ids and jitter.
     pub seed: u64,
+    /// The least time that a hop takes.
+    pub tick_ms: u64,
+    /// Every fault falls before this.
+    pub storm_ms: u64,
     pub per_host: u32,
     pub max_hosts: Option<u32>,
     pub steps: Vec<Step>,
@@ -72,7 +74,7 @@ impl Plan {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (clients, tasks) = (rng.random_range(2..=4), rng.random_range(2..=3));
         let action_weights = swarm(rng, &[10, 2, 2, 3, 24, 3, 4, 1, 5, 8, 2, 3, 1, 2, 2]);
-        let steps = (0..rng.random_range(80..=120)).map(|_| {
+        let steps = (0..rng.random_range(90..=130)).map(|_| {
             let kind = choose(rng, &action_weights);
             Step {
                 client: rng.random_range(0..clients),
@@ -83,7 +85,7 @@ impl Plan {
         let steps = steps.collect();
         let fault_weights =
             swarm(rng, &[4, 6, 8, 4, 4, 3, 2, 8, 2, 1, 1, 2, 2, 2, 1, 2, 1, 1, 1, 1, 2, 1]);
-        let storm_ms = STORM.as_secs() * 1000;
+        let storm_ms = rng.random_range(2000..=7000);
         let faults = (0..rng.random_range(0..=40)).map(|_| {
             let kind = choose(rng, &fault_weights);
             (
@@ -94,7 +96,15 @@ impl Plan {
         let mut faults: Vec<_> = faults.collect();
         faults.sort_by_key(|(at_ms, _)| *at_ms);
         let max_hosts = rng.random_bool(0.5).then(|| rng.random_range(1..=3));
-        Self { seed, per_host: rng.random_range(2..=12), max_hosts, steps, faults }
+        Self {
+            seed,
+            tick_ms: 50,
+            storm_ms,
+            per_host: rng.random_range(2..=12),
+            max_hosts,
+            steps,
+            faults,
+        }
     }
 }
 
@@ -125,7 +135,7 @@ fn action(rng: &mut StdRng, kind: usize) -> Action {
         3 => Action::CreateFromCache,
         // The most lines are too many to be kept for a replay.
         4 => Action::Run {
-            lines: if rng.random_bool(0.03) { 12_000 } else { one_of(rng, [0, 3, 50]) },
+            lines: if rng.random_bool(0.02) { 12_000 } else { one_of(rng, [0, 3, 50]) },
             sleep_ms: one_of(rng, [0, 0, 100, 400]),
         },
         5 => Action::RunTwiceWithKey,

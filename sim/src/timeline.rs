@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::Trace;
 use crate::checkers::Violation;
-use crate::trace::{Event, Outcome};
+use crate::trace::{Event, Outcome, with_short_ids};
 
 const STYLE: &str = "
 body { font: 13px system-ui, sans-serif; margin: 1em; color: #222 }
@@ -76,5 +76,5 @@ pub fn html(
             escape(&entry.event)
         )?;
     }
-    Ok(page + "\n</table>\n")
+    Ok(with_short_ids(&(page + "\n</table>\n")))
 }

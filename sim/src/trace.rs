@@ -260,3 +260,28 @@ impl fmt::Display for Trace {
         writeln!(f, "wire digest {:016x}", self.wire_digest)
     }
 }
+
+/// `text` with ids replaced by `job1`, `box1` and so on, in the order in which they appear.
+pub fn with_short_ids(text: &str) -> String {
+    let mut numbers = [BTreeMap::new(), BTreeMap::new()];
+    let mut short = String::new();
+    for piece in text.split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
+        let word = piece.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
+        let kind = [24, 16].iter().position(|len| {
+            word.len() == *len && word.bytes().all(|byte| byte.is_ascii_hexdigit())
+        });
+        match kind {
+            Some(kind) => {
+                let next = numbers[kind].len() + 1;
+                short += &format!(
+                    "{}{}{}",
+                    ["job", "box"][kind],
+                    numbers[kind].entry(word).or_insert(next),
+                    &piece[word.len()..]
+                );
+            }
+            None => short += piece,
+        }
+    }
+    short
+}

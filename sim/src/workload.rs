@@ -14,8 +14,9 @@ use sbx_client::{
 use sbx_io::lock;
 use tokio::time::sleep;
 
+use crate::fakes::numbers;
 use crate::marks::{FROM_CACHE, Mark};
-use crate::plan::{Action, HOST_IDLE, SANDBOX_IDLE, START_TIMEOUT, STORM};
+use crate::plan::{Action, HOST_IDLE, SANDBOX_IDLE, START_TIMEOUT};
 use crate::trace::{Event, Failure, Intent, OpId, Outcome};
 use crate::{Plan, Scene, Setup, Trace, World};
 
@@ -40,7 +41,7 @@ impl Plan {
             timing,
             scheduling: millis(300),
             latency: millis(1)..=millis(120),
-            tick: millis(40),
+            tick: millis(self.tick_ms),
         });
         let job = JobOptions {
             idle_timeout: Some(HOST_IDLE),
@@ -63,13 +64,13 @@ impl Plan {
                 User::new(shared, name, client).await?.live(tasks).await
             });
         }
-        let faults = self.faults.clone();
+        let (faults, storm) = (self.faults.clone(), millis(self.storm_ms));
         world.client("weather", async move |_, scene| {
             for (at_ms, fault) in faults {
                 sleep(millis(at_ms).saturating_sub(scene.now())).await;
                 scene.inject(fault);
             }
-            sleep(STORM.saturating_sub(scene.now())).await;
+            sleep(storm.saturating_sub(scene.now())).await;
             scene.calm();
             Ok(())
         });
@@ -310,7 +311,7 @@ impl User {
             ))
         };
         let run = |lines: u32| {
-            let numbers: String = (1..=lines).map(|n| format!("{n}\n")).collect();
+            let numbers = numbers(lines);
             Intent::Run {
                 sandbox: id.clone(),
                 stdout: format!("{}\n{numbers}end\n", self.shared.ops.get()),

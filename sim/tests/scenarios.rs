@@ -13,7 +13,7 @@ use sbx_client::{
 };
 use sbx_protocol::jobs::Stage;
 use sbx_sim::faults::{Aim, Fault, Harm};
-use sbx_sim::trace::Event;
+use sbx_sim::trace::{Event, with_short_ids};
 use sbx_sim::{Scene, Setup, World};
 use tokio::time::sleep;
 
@@ -71,18 +71,7 @@ fn scenario<F: Future<Output = Outcome> + 'static>(
     let mut world = World::new(Setup { tick: Duration::from_millis(15), ..Setup::realistic(1) });
     world.client("first", story);
     world.run().unwrap();
-    let (mut names, mut text) = (BTreeMap::<String, String>::new(), String::new());
-    let mut rename = |word: &str| {
-        let kind = match word.len() {
-            _ if !word.bytes().all(|byte| byte.is_ascii_hexdigit()) => return word.to_owned(),
-            24 => "job",
-            16 => "box",
-            _ => return word.to_owned(),
-        };
-        let next =
-            format!("{kind}{}", names.values().filter(|name| name.starts_with(kind)).count() + 1);
-        names.entry(word.into()).or_insert(next).clone()
-    };
+    let mut text = String::new();
     for entry in world.trace().entries {
         let what = match &entry.event {
             Event::Sent(sent) if sent.method != "GET" => {
@@ -96,12 +85,9 @@ fn scenario<F: Future<Output = Outcome> + 'static>(
             Duration::from_millis(entry.at_ms).as_secs_f64(),
             entry.lane
         );
-        for piece in line.split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
-            let (word, separator) = piece.split_at(piece.len() - 1);
-            text += &(rename(word) + separator);
-        }
+        text += &line;
     }
-    insta::assert_snapshot!(name, text);
+    insta::assert_snapshot!(name, with_short_ids(&text));
     world
 }
 
@@ -151,6 +137,20 @@ fn fifty_creates_through_a_lossy_proxy_give_fifty_known_sandboxes() -> Outcome {
         Ok(())
     });
     world.run()
+}
+
+#[test]
+fn a_late_copy_of_a_create_makes_nothing_on_a_restarted_host() {
+    scenario("late_copy_after_restart", async |client, scene| {
+        let pool = open(&client, 50, None).await?;
+        scene.inject(harm(Harm::Duplicate { after_ms: 2000 }, Aim::Create, 1));
+        pool.sandbox(any()).await?;
+        scene.inject(Fault::RestartServer);
+        sleep(secs(3)).await;
+        assert_eq!(Sandbox::list(&client).await?.len(), 0);
+        pool.sandbox(any()).await?;
+        Ok(())
+    });
 }
 
 #[test]

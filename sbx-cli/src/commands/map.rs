@@ -1,6 +1,6 @@
 //! `map`: one fresh sandbox for each line of stdin.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io;
@@ -12,6 +12,7 @@ use sbx_client::{MemberOptions, Output, Sandbox, SandboxId, SandboxPool};
 use sbx_io::Doing;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::sync::{Notify, SetOnce};
 
 use super::foreground::{output_record, unbuffered};
 use super::{Context, pools};
@@ -34,19 +35,26 @@ struct Mapper<'a> {
     /// Those that an interruption must not leave behind.
     live: RefCell<BTreeMap<SandboxId, Sandbox>>,
     /// Once set, no line and no command is begun, and running commands are given up.
-    stopped: tokio::sync::SetOnce<()>,
+    stopped: SetOnce<()>,
+    /// The lines that hold a sandbox or are asking for one, and so may make room for others.
+    active: Cell<u32>,
+    room_made: Notify,
 }
 
 /// Returns 0 if every command exited with 0.
 pub async fn map(context: &Context, args: Map) -> Result<u8, Error> {
     let mut signals = Signals::catch()?;
     let pool = pools::connect(context, &args.pool).await?;
-    // More at once than the pool can hold would only fail.
-    let options = pool.info().await?.options;
-    let room = options.max_hosts.map_or(u32::MAX, |hosts| hosts.saturating_mul(options.per_host));
-    let at_once = args.jobs.min(room) as usize;
-    let mapper =
-        Mapper { args: &args, pool, live: RefCell::default(), stopped: Default::default() };
+    // A pool that has ended is one error, and not one a line.
+    pool.info().await?;
+    let mapper = Mapper {
+        args: &args,
+        pool,
+        live: RefCell::default(),
+        stopped: SetOnce::new(),
+        active: Cell::new(0),
+        room_made: Notify::new(),
+    };
 
     let bar =
         if context.format == Format::Human { ProgressBar::new(0) } else { ProgressBar::hidden() };
@@ -56,7 +64,7 @@ pub async fn map(context: &Context, args: Map) -> Result<u8, Error> {
     let lines = stream::try_unfold((BufReader::new(unbuffered(io::stdin())?), 0), next_line);
     let lines = lines.take_until(mapper.stopped.wait()).inspect_ok(|_| bar.inc_length(1));
     let mut results = std::pin::pin!(
-        lines.map(async |line| Ok(mapper.run(line?).await)).buffer_unordered(at_once)
+        lines.map(async |line| Ok(mapper.run(line?).await)).buffer_unordered(args.jobs as usize)
     );
 
     let (mut failed, mut outcome) = (0, Ok(()));
@@ -135,7 +143,19 @@ impl Mapper<'_> {
             ("line", json!(line.number)),
             ("input", json!(String::from_utf8_lossy(&line.bytes))),
         ];
-        let outcome = self.in_a_sandbox(OsStr::from_bytes(&line.bytes)).await.transpose()?;
+        let outcome = loop {
+            self.active.update(|active| active + 1);
+            let outcome = self.in_a_sandbox(OsStr::from_bytes(&line.bytes)).await;
+            self.active.update(|active| active - 1);
+            match outcome {
+                Err(sbx_client::Error::PoolFull { .. }) if self.active.get() > 0 => {
+                    self.room_made.notified().await
+                }
+                outcome => break outcome,
+            }
+        };
+        self.room_made.notify_one();
+        let outcome = outcome.transpose()?;
         match &outcome {
             Ok(output) => record.extend(output_record(output)),
             Err(error) => record.push(("error", json!(error.to_string()))),
@@ -144,6 +164,9 @@ impl Mapper<'_> {
     }
 
     async fn in_a_sandbox(&self, line: &OsStr) -> Result<Option<Output>, sbx_client::Error> {
+        if self.stopped.initialized() {
+            return Ok(None);
+        }
         // Never abandoned half way, so that every sandbox that is made is known.
         let sandbox = self.pool.sandbox(MemberOptions::default()).await?;
         self.live.borrow_mut().insert(sandbox.id().clone(), sandbox.clone());

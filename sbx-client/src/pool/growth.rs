@@ -9,6 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use sbx_io::lock;
 use sbx_protocol::ids::Nonce;
 use sbx_protocol::jobs::Stage;
+use sbx_protocol::pool::Room;
 use tokio::time::{Instant, timeout_at};
 
 use super::hosts::{Host, State};
@@ -136,10 +137,7 @@ impl Pool {
     }
 }
 
-async fn wait_for(
-    host: Host,
-    until: Instant,
-) -> (Host, Result<Option<sbx_protocol::pool::Room>, Error>) {
+async fn wait_for(host: Host, until: Instant) -> (Host, Result<Option<Room>, Error>) {
     let outcome =
         host.server.wait_until_ready(until.saturating_duration_since(Instant::now())).await;
     (host, outcome)

@@ -72,6 +72,8 @@ pub struct Hosts {
     pub gone: BTreeSet<JobId>,
     /// Of the jobs that this handle asked for.
     pub nonces: BTreeSet<Nonce>,
+    /// When the last survey that succeeded began.
+    pub surveyed_from: Option<Instant>,
 }
 
 impl Hosts {

@@ -1,6 +1,7 @@
 //! A pool: the running hosts that share a label. `docs/pools.md` explains the rules.
 
 mod cache;
+mod ending;
 mod growth;
 mod hosts;
 mod options;
@@ -9,17 +10,16 @@ mod store;
 mod survey;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
-use futures_util::future::join_all;
 use sbx_io::lock;
 use sbx_protocol::ids::{JobId, PoolId};
 use sbx_protocol::job_settings::label;
-use sbx_protocol::pool::MemberToken;
 use tokio::sync::{RwLock, SetOnce};
 
-use self::hosts::{Host, Hosts};
+pub use self::ending::Closed;
+use self::hosts::Hosts;
 pub use self::options::{MemberOptions, PoolOptions};
 use self::placement::Order;
 pub use self::store::{CacheStore, DirectoryStore};
@@ -33,17 +33,6 @@ pub struct PoolInfo {
     pub options: PoolOptions,
     /// Oldest first.
     pub hosts: Vec<JobId>,
-}
-
-/// What became of the hosts that a handle had started.
-#[derive(Debug, Default)]
-#[must_use = "hosts in `failed` may still be running"]
-pub struct Closed {
-    pub cancelled: Vec<JobId>,
-    /// Others have sandboxes there. Each admits no more, and exits once it is empty.
-    pub retired: Vec<JobId>,
-    /// These end only by their idle timeout.
-    pub failed: Vec<(JobId, Error)>,
 }
 
 /// A handle on a pool. Clones share what they know.
@@ -86,18 +75,6 @@ impl Pool {
 
     fn check_open(&self) -> Result<(), Error> {
         if self.closed.initialized() { Err(Error::PoolClosed(self.id.clone())) } else { Ok(()) }
-    }
-
-    /// Returns whether the host's job has been ended, and not just retired.
-    async fn close_host(&self, host: &Host) -> Result<bool, Error> {
-        if !host.has_answered {
-            // Only the host itself can tell that nobody else has a sandbox on it.
-            match host.server.wait_until_ready(self.options()?.job.start_timeout).await {
-                Err(Error::JobEnded(_)) => return Ok(true),
-                greeted => greeted?,
-            };
-        }
-        self.release(&host.server, false).await
     }
 }
 
@@ -207,78 +184,8 @@ impl SandboxPool {
         if filled.is_err() && !request.labels.contains_key(label::KEY) {
             let _ = Sandbox::kill_all(&order.made).await;
         }
-        // Racing clients each start a host. Under `max_hosts`, rank decides which of them stay.
-        if pool.demand.load(Ordering::Relaxed) == 0
-            && pool.options().is_ok_and(|options| options.max_hosts.is_none())
-        {
-            let is_unused = |host: &&Arc<crate::server::Server>| {
-                let room = lock(&pool.hosts).get(&host.job).map_or(0, |host| host.free());
-                pool.options().is_ok_and(|options| room >= options.per_host)
-            };
-            let unused: Vec<_> = order
-                .booted
-                .iter()
-                .filter(is_unused)
-                .map(|host| pool.release(host, true))
-                .collect();
-            join_all(unused).await;
-        }
+        pool.release_unused(&order.booted).await;
         pool.save().await;
         filled.map(|()| order.made)
-    }
-
-    /// Kills the sandboxes that this handle made, and ends the hosts that it started without
-    /// killing anyone else's sandbox. Creates that are under way are awaited, and no more start.
-    pub async fn close(&self) -> Closed {
-        let pool = &self.0;
-        let _ = pool.closed.set(());
-        let _alone = (pool.creating.write().await, pool.turn.lock().await);
-        // A job whose reply was lost is ours too.
-        if lock(&pool.hosts).has_unseen_nonces() {
-            let _ = pool.discover().await;
-        }
-        let hosts: Vec<Host> = lock(&pool.hosts).iter().cloned().collect();
-        let close = async |host: &Host| {
-            let handle =
-                |(id, token)| Sandbox::pooled(host.server.clone(), MemberToken { id, token });
-            let made: Vec<Sandbox> =
-                lock(&host.server.usage).made.clone().into_iter().map(handle).collect();
-            let killed = Sandbox::kill_all(&made).await;
-            if !lock(&pool.hosts).started(host) {
-                return killed.map(|()| None);
-            }
-            let ended = pool.close_host(host).await?;
-            if ended { Ok(Some(true)) } else { killed.map(|()| Some(false)) }
-        };
-        let mut closed = Closed::default();
-        for (host, outcome) in
-            hosts.iter().zip(join_all(hosts.iter().map(&close).collect::<Vec<_>>()).await)
-        {
-            let job = host.server.job.clone();
-            match outcome {
-                Ok(Some(true)) => closed.cancelled.push(job),
-                Ok(Some(false)) => closed.retired.push(job),
-                Ok(None) => {}
-                Err(error) => closed.failed.push((job, error)),
-            }
-        }
-        pool.save().await;
-        closed
-    }
-
-    /// Cancels every host that this client could use, whoever is using it. Returns how many.
-    pub async fn delete(&self) -> Result<usize, Error> {
-        let pool = &self.0;
-        let _turn = pool.turn.lock().await;
-        pool.discover().await?;
-        let jobs: Vec<JobId> =
-            lock(&pool.hosts).iter().map(|host| host.server.job.clone()).collect();
-        let cancelled = join_all(jobs.iter().map(|job| pool.client.cancel_job(job))).await;
-        pool.forget().await;
-        for (job, cancelled) in jobs.iter().zip(cancelled) {
-            cancelled?;
-            lock(&pool.hosts).remove(job);
-        }
-        Ok(jobs.len())
     }
 }

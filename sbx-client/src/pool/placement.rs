@@ -8,7 +8,8 @@ use http::{Method, StatusCode};
 use sbx_io::{lock, planted};
 use sbx_protocol::health::feature;
 use sbx_protocol::job_settings::label;
-use sbx_protocol::pool::{CreateRequest, CreateResponse, ListedMember, MemberToken};
+use sbx_protocol::pool::{CreateRequest, CreateResponse, ListedMember, MemberToken, NewMember};
+use tokio::time::Instant;
 
 use super::Pool;
 use super::hosts::{Host, State};
@@ -112,7 +113,7 @@ impl Pool {
         usage.free =
             usage.free.min(room.map_or(if is_full { 0 } else { u32::MAX }, |room| room.free));
         usage.made.extend(sandboxes.iter().map(|new| (new.info.id.clone(), new.token.clone())));
-        let handle = |new: sbx_protocol::pool::NewMember| {
+        let handle = |new: NewMember| {
             Sandbox::pooled(host.clone(), MemberToken { id: new.info.id, token: new.token })
         };
         Ok(sandboxes.into_iter().map(handle).collect())
@@ -124,10 +125,11 @@ impl Pool {
         missing: u32,
         order: &mut Order,
     ) -> Result<Vec<(Arc<Server>, u32)>, Error> {
-        let _waiting = Waiting::join(&self.demand, missing);
+        let (_waiting, since) = (Waiting::join(&self.demand, missing), Instant::now());
         let _turn = self.turn.lock().await;
         let mut answers = Answers::new();
-        let mut has_surveyed = false;
+        // The Jobs API is rate limited: a survey made while we queued is as good as our own.
+        let mut has_surveyed = lock(&self.hosts).surveyed_from.is_some_and(|began| began > since);
         for _ in 0..EMPTY_ROUNDS {
             self.check_open()?;
             let shares = lock(&self.hosts).reserve(missing);

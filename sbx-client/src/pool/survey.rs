@@ -29,8 +29,10 @@ pub type Answers = BTreeMap<JobId, Option<Room>>;
 impl Pool {
     /// The caller holds `self.turn`.
     pub(super) async fn survey(self: &Arc<Self>, answers: Answers) -> Result<(), Error> {
+        let began = Instant::now();
         let found = self.discover().await?;
         self.ask_hosts(&found, answers).await;
+        lock(&self.hosts).surveyed_from = Some(began);
         let surplus = lock(&self.hosts).mark_surplus();
         // One that cannot be retired now stays out of use, and is tried again by the next survey.
         join_all(surplus.iter().map(|host| self.release(host, false))).await;

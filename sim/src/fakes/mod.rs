@@ -13,4 +13,5 @@ pub use clock::SimClock;
 pub use launcher::{Boot, Mishap, SimLauncher};
 pub use net::{SimDial, SimListener, SimTransport};
 pub use random::SimRandom;
+pub use script::numbers;
 pub use store::SimStore;

@@ -1,6 +1,7 @@
 //! The few lines of shell that simulated commands understand: `echo`, `seq`, `cat`, `sleep` and
 //! `exit`, joined by `;`, with `$NAME` and a final `>&2`.
 
+use std::fmt::Write;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -88,7 +89,7 @@ impl Script {
             (["echo", words @ ..], _) => output = format!("{}\n", words.join(" ")).into_bytes(),
             (["seq", last], _) => {
                 let last: u32 = last.parse().map_err(io::Error::other)?;
-                output = (1..=last).flat_map(|n| format!("{n}\n").into_bytes()).collect();
+                output = numbers(last).into_bytes();
             }
             (["cat", path], _) => {
                 output = self.disk.open(&self.cwd.join(path))?.reader.read_at(0, usize::MAX)?
@@ -105,4 +106,12 @@ impl Script {
         }
         Ok(output)
     }
+}
+
+/// What `seq LAST` prints.
+pub fn numbers(last: u32) -> String {
+    (1..=last).fold(String::new(), |mut text, number| {
+        let _ = writeln!(text, "{number}");
+        text
+    })
 }

@@ -15,6 +15,10 @@ use clap::Parser;
 use sbx_io::Doing;
 use sbx_sim::{Plan, checkers, timeline};
 
+/// A seed spends a sixth of its time in the system allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The real sbx client, server and Jobs API on a simulated network, under faults
 #[derive(Parser)]
 #[command(name = "sbx-sim", version, disable_help_subcommand = true)]
