@@ -36,7 +36,6 @@ pub struct Host {
     keyed_create: tokio::sync::Mutex<()>,
 }
 
-#[derive(Default)]
 struct Registry {
     members: BTreeMap<MemberId, Member>,
     retired: bool,
@@ -53,7 +52,9 @@ struct Member {
 
 impl Host {
     pub fn new(seams: Seams, capacity: u32) -> Arc<Self> {
-        let (slots, registry) = (Activity::new(), Mutex::default());
+        let retired = seams.machine.was_retired() && !planted("restart-forgets-retirement");
+        let (slots, registry) =
+            (Activity::new(), Mutex::new(Registry { members: BTreeMap::new(), retired }));
         Arc::new(Self {
             seams,
             capacity,
@@ -140,10 +141,13 @@ impl Host {
     }
 
     /// Admits no more sandboxes from now on, and exits once empty.
-    pub fn retire(&self, only_if_empty: bool) -> Room {
+    pub fn retire(&self, only_if_empty: bool) -> io::Result<Room> {
         let mut registry = lock(&self.registry);
-        registry.retired |= !only_if_empty || self.slots.holders() == 0;
-        self.room_in(&registry)
+        if !only_if_empty || self.slots.holders() == 0 {
+            self.seams.machine.keep_retired()?;
+            registry.retired = true;
+        }
+        Ok(self.room_in(&registry))
     }
 
     async fn build(&self, request: &CreateRequest, slot: Busy) -> io::Result<Member> {
@@ -255,7 +259,7 @@ impl Host {
     }
 
     pub async fn close(&self) {
-        self.retire(false);
+        lock(&self.registry).retired = true;
         self.delete_all().await;
     }
 }

@@ -35,6 +35,12 @@ pub struct Seams {
 pub trait Machine: Send + Sync {
     fn landlock(&self) -> Landlock;
 
+    /// Notes, for a server that restarts in this job, that the host is retired. Whoever retired it
+    /// may be about to cancel it.
+    fn keep_retired(&self) -> io::Result<()>;
+
+    fn was_retired(&self) -> bool;
+
     /// The whole job, for a dedicated sandbox.
     async fn whole(&self) -> io::Result<Arc<dyn Cell>>;
 

@@ -100,7 +100,7 @@ impl Plan {
             seed,
             tick_ms: 50,
             storm_ms,
-            per_host: rng.random_range(2..=12),
+            per_host: rng.random_range(2..=16),
             max_hosts,
             steps,
             faults,

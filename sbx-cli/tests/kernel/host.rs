@@ -109,15 +109,12 @@ async fn lifecycles_leave_no_descriptor_or_process_behind() {
 async fn a_host_keeps_working_after_more_than_45000_lifecycles() {
     let host = Target::host(&[]).await;
     let resident = host.create(json!({})).await;
-    let resident_uid = resident.sh("id -u").await;
+    let resident_uid: u32 = resident.sh("id -u").await.trim().parse().unwrap();
     let cycles = async |_| {
         for _ in 0..45_100 / 4 / 5 {
             let made = host.send("POST", "/v1/sandboxes", r#"{"count":5}"#).await.json();
             let made = made["sandboxes"].as_array().unwrap();
-            assert!(
-                made.len() == 5
-                    && made.iter().all(|new| new["uid"].to_string() != resident_uid.trim())
-            );
+            assert!(made.len() == 5 && made.iter().all(|new| new["uid"] != resident_uid));
             assert_eq!(
                 host.send("POST", "/v1/host/delete", json!({"sandboxes": made}).to_string())
                     .await

@@ -118,3 +118,10 @@ async fn a_host_that_cannot_confine_does_not_start() {
     let allowed = "export SBX_MIN_LANDLOCK_ABI=999; start 9001 --allow-unconfined; kill $server; field uid <new";
     assert!(machine.sh(&[START_HOSTS, allowed].concat()).await.starts_with("200"));
 }
+
+#[tokio::test]
+async fn a_retired_host_stays_retired_after_a_restart() {
+    let script = "start 9001; call t 9001/v1/host/retire '' >/dev/null; kill -9 $server; wait
+        SBX_PORT=9001 sbx-server 2>/dev/null; echo exited with $?";
+    assert_eq!(machine().await.sh(&[START_HOSTS, script].concat()).await, "exited with 0\n");
+}

@@ -3,20 +3,23 @@
 use std::fs::{DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use sbx_io::{Doing, Random, SystemRandom};
 use sbx_protocol::health::Landlock;
 use sbx_protocol::ids::MemberId;
+use sbx_protocol::job_settings::var;
 use sbx_protocol::pool::{self, MemberInfo};
+use sbx_protocol::token::hex_digest;
 
 use super::cell::LinuxCell;
 use super::messages::Confinement;
 use super::uids::Uids;
 use super::zygote::Zygote;
 use super::{ruleset, sys};
+use crate::Config;
 use crate::seams::{Cell, Machine, Quota};
 
 const STATE: &str = "/sbx";
@@ -30,17 +33,25 @@ pub struct LinuxMachine {
     open_files: Option<u64>,
     /// Only on a host.
     uids: Option<Arc<Uids>>,
+    /// Only on a host in a job: a file that exists once the host is retired.
+    retirement: Option<PathBuf>,
 }
 
 impl LinuxMachine {
     pub fn dedicated(open_files: Option<u64>) -> Self {
-        Self { zygote: Arc::default(), landlock_abi: sys::landlock_abi(), open_files, uids: None }
+        Self {
+            zygote: Arc::default(),
+            landlock_abi: sys::landlock_abi(),
+            open_files,
+            uids: None,
+            retirement: None,
+        }
     }
 
     /// Fails unless a sandbox can really be confined here.
-    pub async fn host(min_abi: u32, allow_unconfined: bool) -> io::Result<Self> {
+    pub async fn host(config: &Config, allow_unconfined: bool) -> io::Result<Self> {
         let mut machine = Self::dedicated(None);
-        let (abi, needed) = (machine.landlock_abi, min_abi.max(1));
+        let (abi, needed) = (machine.landlock_abi, config.min_landlock_abi.max(1));
         if abi < needed && !allow_unconfined {
             return Err(io::Error::other(format!(
                 "a host needs Landlock ABI {needed}, and this kernel has {abi}; \
@@ -52,6 +63,12 @@ impl LinuxMachine {
                 .doing(format_args!("a host needs root, to make {dir}"))?;
         }
         machine.uids = Some(Arc::new(Uids::open(Path::new(UID_CLAIMS)).doing(UID_CLAIMS)?));
+        let name =
+            |job: &String| hex_digest(&[job.as_bytes(), &config.address.port().to_be_bytes()]);
+        machine.retirement = config
+            .job_env
+            .get(var::JOB_ID)
+            .map(|job| format!("{STATE}/retired-{}", name(job)).into());
         if let Err(error) = machine.try_a_sandbox().await {
             if !allow_unconfined {
                 return Err(error);
@@ -84,6 +101,14 @@ fn make_private_dir(dir: &Path) -> io::Result<()> {
 impl Machine for LinuxMachine {
     fn landlock(&self) -> Landlock {
         Landlock { abi: self.landlock_abi, features: ruleset::features(self.landlock_abi) }
+    }
+
+    fn keep_retired(&self) -> io::Result<()> {
+        self.retirement.iter().try_for_each(|file| std::fs::write(file, ""))
+    }
+
+    fn was_retired(&self) -> bool {
+        self.retirement.as_ref().is_some_and(|file| file.exists())
     }
 
     async fn whole(&self) -> io::Result<Arc<dyn Cell>> {

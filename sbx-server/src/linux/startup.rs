@@ -87,7 +87,7 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let listener = listen(config.address).doing(format!("listening on {}", config.address))?;
         let machine = match config.host_mode {
-            true => LinuxMachine::host(config.min_landlock_abi, allow_unconfined).await?,
+            true => LinuxMachine::host(&config, allow_unconfined).await?,
             false => LinuxMachine::dedicated(open_files.current),
         };
         let seams = Seams {

@@ -68,7 +68,8 @@ pub async fn delete_some(host: &Host, body: Body) -> Reply {
 }
 
 pub fn retire(host: &Host, query: &Query) -> Reply {
-    ok(&host.retire(query.flag("if_empty")?.unwrap_or(false)))
+    let room = host.retire(query.flag("if_empty")?.unwrap_or(false));
+    ok(&room.map_err(|error| ApiError::internal(format!("cannot retire: {error}")))?)
 }
 
 fn torn_down(fully: bool, report: &impl Serialize) -> Reply {

@@ -1,4 +1,4 @@
-//! A retired host admits nothing, and once faults stop at most `max_hosts` hosts admit.
+//! A retired host admits nothing, even after a restart, and once faults stop at most `max_hosts` hosts admit.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub fn check(plan: &Plan, trace: &Trace) -> Verdict {
     for (index, event) in trace.events() {
         match event {
             Event::JobUp { job, capacity: Some(_), token, .. } if token != IMPOSTOR_SECRET => {
-                hosts.insert(job, (index, None));
+                hosts.entry(job).or_insert((index, None)).0 = index;
             }
             Event::JobDown(job) => {
                 hosts.remove(job);

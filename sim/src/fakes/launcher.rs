@@ -1,6 +1,7 @@
 //! Jobs as simulated hosts, each running the real server.
 
 use std::io;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -40,6 +41,7 @@ pub struct Boot {
     env: Env,
 
     logs: Logs,
+    retired: Arc<AtomicBool>,
     mishap: Mutex<Option<Mishap>>,
     listening: SetOnce<()>,
     cancelled: SetOnce<()>,
@@ -57,7 +59,8 @@ impl Boot {
                 (config.token.expose().into(), config.host_mode.then_some(config.capacity));
             scene
                 .record(self.job.as_str(), Event::JobUp { job: self.job.clone(), token, capacity });
-            let machine = Arc::new(SimMachine::new(scene.clone(), self.job.clone()));
+            let machine =
+                Arc::new(SimMachine::new(scene.clone(), self.job.clone(), self.retired.clone()));
             let server = Server::new(
                 config,
                 Seams {
@@ -131,6 +134,7 @@ impl Launcher for SimLauncher {
                 .chain([(var::JOB_ID.into(), id.to_string())])
                 .collect(),
             logs,
+            retired: Arc::default(),
             mishap: Mutex::default(),
             listening: SetOnce::new(),
             cancelled: SetOnce::new(),

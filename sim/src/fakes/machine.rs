@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -33,11 +33,13 @@ pub struct SimMachine {
     scene: Arc<Scene>,
     job: JobId,
     cells_made: AtomicU32,
+    /// On the job's disk, which outlives a restart.
+    retired: Arc<AtomicBool>,
 }
 
 impl SimMachine {
-    pub fn new(scene: Arc<Scene>, job: JobId) -> Self {
-        Self { scene, job, cells_made: AtomicU32::new(0) }
+    pub fn new(scene: Arc<Scene>, job: JobId, retired: Arc<AtomicBool>) -> Self {
+        Self { scene, job, cells_made: AtomicU32::new(0), retired }
     }
 
     fn cell(
@@ -64,6 +66,15 @@ impl SimMachine {
 impl Machine for SimMachine {
     fn landlock(&self) -> Landlock {
         Landlock { abi: 6, features: Vec::new() }
+    }
+
+    fn keep_retired(&self) -> io::Result<()> {
+        self.retired.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn was_retired(&self) -> bool {
+        self.retired.load(Ordering::Relaxed)
     }
 
     async fn whole(&self) -> io::Result<Arc<dyn Cell>> {

@@ -23,6 +23,7 @@ const BUGS: &[(&str, &str)] = &[
     ("lifetime-ignored", "liveness"),
     ("replay-not-skipped", "output"),
     ("replay-skips-large-events", "output"),
+    ("restart-forgets-retirement", "max-hosts"),
     ("restart-unnoticed", "at-most-once"),
     ("retired-host-admits", "max-hosts"),
     ("retired-host-exits-at-once", "bystanders"),
