@@ -1,9 +1,10 @@
 //! Bad input gets a 4xx that names the cause, and changes nothing.
 
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 
 use crate::support::eventually;
-use crate::support::wire::{JOB_TOKEN, Job, Target};
+use crate::support::wire::{JOB_TOKEN, Job, Target, read_until};
 
 in_both_modes!(
     a_bad_exec_starts_nothing,
@@ -124,15 +125,19 @@ async fn bad_settings_stop_the_server() {
 async fn connections_past_the_limit_get_an_empty_503() {
     let server = Job::serve(&[("SBX_MAX_CONNECTIONS", "2")]).await;
     let health = server.head("GET", "/health", "connection: close\r\n");
-    eventually("it has room", async || server.raw(&health).await.starts_with("HTTP/1.1 200")).await;
+    // One that has just been closed may still count, so each is tried until it is served.
     let mut held = Vec::new();
-    let mut answer = String::new();
-    while !answer.starts_with("HTTP/1.1 503") {
-        assert!(held.len() < 2, "a third connection was served");
-        held.push(server.connect().await);
-        answer = server.raw(&health).await;
-    }
-    assert!(answer.ends_with("\r\n\r\n"), "{answer}");
+    eventually("two are served", async || {
+        let mut stream = server.connect().await;
+        stream.write_all(server.head("GET", "/health", "").as_bytes()).await.unwrap();
+        held.extend(
+            read_until(&mut stream, "\r\n\r\n").await.starts_with("HTTP/1.1 200").then_some(stream),
+        );
+        held.len() == 2
+    })
+    .await;
+    let answer = server.raw(&health).await;
+    assert!(answer.starts_with("HTTP/1.1 503") && answer.ends_with("\r\n\r\n"), "{answer}");
     drop(held);
     eventually("it has room again", async || server.raw(&health).await.starts_with("HTTP/1.1 200"))
         .await;
