@@ -50,6 +50,9 @@ fn start(sandbox: &Target, request: serde_json::Value) -> String {
 
 fn commands(modes: &mut Modes<'_>) {
     modes.bench("exec", |sandbox| sandbox.exec(floor::TRUE));
+    modes.prepare(|sandbox| sandbox.keys.set(Some(0)));
+    modes.bench("keyed exec", |sandbox| sandbox.exec(floor::TRUE));
+    modes.prepare(|sandbox| sandbox.keys.set(None));
     modes.prepare(|sandbox| sandbox.sh("seq 10000000 | head -c 64M >text"));
     for encoding in ["text", "base64"] {
         let request = json!({"cmd": ["cat", "text"], "encoding": encoding}).to_string();
@@ -112,6 +115,16 @@ fn main() {
             sandbox.exec(floor::TRUE);
             sandbox.send("DELETE", "", "")
         });
+    });
+
+    criterion.bench_function("batch of 10 creates and deletes/pooled", |b| {
+        b.iter(|| {
+            let made = host.send("POST", "/sandboxes", r#"{"count":10}"#);
+            host.send("POST", "/host/delete", made)
+        });
+    });
+    criterion.bench_function("retire if empty, declined/pooled", |b| {
+        b.iter(|| host.send("POST", "/host/retire?if_empty=1", ""))
     });
 
     let sandboxes = [("dedicated", Target::dedicated()), ("pooled", pooled)];

@@ -1,5 +1,6 @@
 //! The release build's server, over HTTP on loopback with one kept-alive connection.
 
+use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -45,6 +46,8 @@ pub struct Target {
     server: Rc<Server>,
     prefix: String,
     token: String,
+    /// If set, each request has an idempotency key, numbered from here.
+    pub keys: Cell<Option<u64>>,
 }
 
 impl Target {
@@ -71,7 +74,7 @@ impl Target {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let http = HttpClient::new(Arc::new(Loopback(address)), 1);
         let server = Rc::new(Server { process, address, http, runtime });
-        Self { server, prefix: prefix.into(), token: TOKEN.into() }
+        Self { server, prefix: prefix.into(), token: TOKEN.into(), keys: Cell::new(None) }
     }
 
     pub fn dedicated() -> Self {
@@ -80,7 +83,7 @@ impl Target {
 
     /// A host on which `neighbours` sandboxes run a process each.
     pub fn busy_host(neighbours: usize) -> Self {
-        let host = Self::launch("1", "/v1/sandboxes");
+        let host = Self::launch("1", "/v1");
         for _ in 0..neighbours {
             host.create().json("POST", "/processes", json!({"cmd": ["sleep", "3600"]}));
         }
@@ -88,12 +91,13 @@ impl Target {
     }
 
     pub fn create(&self) -> Self {
-        let new = &self.json("POST", "", json!({}))["sandboxes"][0];
+        let new = &self.json("POST", "/sandboxes", json!({}))["sandboxes"][0];
         let [id, token] = ["id", "token"].map(|key| new[key].as_str().unwrap());
         Self {
             server: self.server.clone(),
-            prefix: format!("{}/{id}", self.prefix),
+            prefix: format!("{}/sandboxes/{id}", self.prefix),
             token: token.into(),
+            keys: Cell::new(None),
         }
     }
 
@@ -101,6 +105,9 @@ impl Target {
     pub fn send(&self, method: &str, route: &str, content: impl Into<Bytes>) -> Bytes {
         let request =
             Request::builder().method(method).uri(format!("http://job:8000{}{route}", self.prefix));
+        let key = self.keys.replace(self.keys.get().map(|key| key + 1));
+        let request =
+            key.into_iter().fold(request, |request, key| request.header("idempotency-key", key));
         let request =
             request.header("x-sandbox-token", &self.token).body(body::full(content)).unwrap();
         self.server.runtime.block_on(async {
@@ -127,7 +134,7 @@ impl Target {
     /// Like [`Self::exec`] for a command without output, but with the request built once and no
     /// HTTP library, whose own time would count against the server.
     pub fn repeated_exec(&self, body: &str) -> impl FnMut() {
-        let Self { server, prefix, token } = self;
+        let Self { server, prefix, token, .. } = self;
         let head = format!("POST {prefix}/exec HTTP/1.1\r\nhost: job\r\nx-sandbox-token: {token}");
         let request = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         let mut stream = TcpStream::connect(server.address).unwrap();

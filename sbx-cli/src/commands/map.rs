@@ -100,7 +100,7 @@ pub async fn map(context: &Context, args: Map) -> Result<u8, Error> {
     outcome.map(|()| u8::from(failed > 0))
 }
 
-/// Skips empty lines, a byte order mark, and the carriage return of a CRLF.
+/// Skips blank lines, a byte order mark, and the carriage return of a CRLF.
 async fn next_line<R: AsyncRead + Unpin>(
     (mut input, mut number): (BufReader<R>, u64),
 ) -> Result<Option<(Line, (BufReader<R>, u64))>, Error> {
@@ -130,7 +130,7 @@ async fn next_line<R: AsyncRead + Unpin>(
                 "line {number} holds a NUL or a lone CR; save the input as UTF-8, with LF or CRLF"
             )));
         }
-        if !bytes.is_empty() {
+        if !bytes.trim_ascii().is_empty() {
             return Ok(Some((Line { number, bytes: bytes.into() }, (input, number))));
         }
     }

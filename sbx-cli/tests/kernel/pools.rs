@@ -93,7 +93,7 @@ fn map_gives_each_line_a_fresh_sandbox_and_never_a_shell() {
     let user = User::root();
     let map =
         format!("sbx map --pool {}", user.sh("sbx pool create -q --per-host 2 --max-hosts 2"));
-    std::fs::write(user.path("lines"), "\u{FEFF}a b\r\n\n$(touch x); 'c'\r\n-n\n雪").unwrap();
+    std::fs::write(user.path("lines"), "\u{FEFF}a b\r\n  \n$(touch x); 'c'\r\n-n\n雪").unwrap();
     let seen = results(
         &user.sh(&format!("{map} -- sh -c 'ls; touch used; printf \"[%s]\" \"$0\"' <lines")),
     );
