@@ -8,7 +8,7 @@ use tokio::sync::OnceCell;
 
 use crate::{Adoption, CacheStore, Error, LocalBackend, Transport};
 
-/// No job lives long enough to have been started with an older token than these.
+/// More rotations than are likely within the 24 hours of a job.
 const EARLIER_TOKENS: usize = 16;
 
 /// Everything through which the client reaches the world.

@@ -101,7 +101,7 @@ impl Client {
         let query = Query::default().with("stage", Stage::Scheduling).with("stage", Stage::Running);
         let query = query.with("label", format!("{label}={value}"));
         let mut jobs: Vec<Job> = self.jobs_call(Method::GET, query).parse().await?;
-        jobs.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
+        jobs.sort_by(Job::by_rank);
         Ok(jobs)
     }
 

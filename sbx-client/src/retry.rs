@@ -61,7 +61,7 @@ impl Retry {
         if call.repeat() == Repeat::Pointless {
             return Err(error);
         }
-        // Nothing can have run on a job that was over before we tried.
+        // A 503 is the proxy finding no job to deliver to. A 502 or a 504 may follow the work.
         if let Some(server) = call.server().filter(|_| matches!(status, Some(502..=504)))
             && server.has_ended().await
         {

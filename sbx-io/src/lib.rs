@@ -20,7 +20,7 @@ pub use body::Body;
 pub use client::{HttpClient, SendError};
 pub use clock::{Clock, SystemClock};
 pub use forward::forward;
-pub use net::{Dial, Listener, Stream};
+pub use net::{Dial, Listener, Stream, listen, raise_open_files};
 pub use planted::planted;
 pub use random::{Random, SystemRandom};
 pub use serve::{ServeLimits, serve};

@@ -96,6 +96,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// Oldest first, then by id: the one order on which all clients agree.
+    pub fn by_rank(a: &Self, b: &Self) -> std::cmp::Ordering {
+        (a.created_at, &a.id).cmp(&(b.created_at, &b.id))
+    }
+
     pub fn label(&self, name: &str) -> Option<&str> {
         self.workload.labels.get(name).map(String::as_str)
     }

@@ -56,7 +56,7 @@ impl Pool {
                 None => lock(&self.hosts).remove(id),
             }
         }
-        jobs.sort_by(|a, b| (a.created_at, &a.id).cmp(&(b.created_at, &b.id)));
+        jobs.sort_by(Job::by_rank);
 
         let mut found = Vec::new();
         for (rank, job) in jobs.iter().enumerate() {

@@ -8,13 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, Request, Response};
-use rustix::process::{Resource, Rlimit};
 use sbx_io::{Body, Doing, Random, SystemClock, SystemRandom, body};
 use sbx_protocol::jobs::Account;
 use sbx_protocol::json;
 use sbx_protocol::local::{ADDRESS_FILE, Address, BACKEND_LOCK, CLIENTS_LOCK, STOP_PATH};
 use sbx_protocol::token::Token;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
@@ -30,11 +29,7 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
     sys::close_inherited()?;
     let _ = rustix::process::setsid();
     std::env::set_current_dir("/")?;
-    let open_files = rustix::process::getrlimit(Resource::Nofile);
-    rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit { current: open_files.maximum, ..open_files },
-    )?;
+    sbx_io::raise_open_files()?;
 
     let running = File::create(home.join(BACKEND_LOCK)).doing(home.display())?;
     running.try_lock().map_err(|_| io::Error::other("the local backend is running already"))?;
@@ -43,7 +38,8 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
     let launcher = Arc::new(LocalLauncher::new(Path::new("/proc/self/exe"), hidden)?);
 
     tokio::runtime::Runtime::new()?.block_on(async {
-        let listener = listen()?;
+        let listener =
+            sbx_io::listen((Ipv4Addr::LOCALHOST, 0).into()).doing("listening on 127.0.0.1")?;
         let port = listener.local_addr()?.port();
         let random: Arc<dyn Random> = Arc::new(SystemRandom);
         let token = Token::from_random(random.bytes());
@@ -74,12 +70,6 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
     // In this order: the next client to get in must find no backend.
     drop((running, clients));
     Ok(())
-}
-
-fn listen() -> io::Result<TcpListener> {
-    let socket = TcpSocket::new_v4()?;
-    socket.bind((Ipv4Addr::LOCALHOST, 0).into()).doing("listening on 127.0.0.1")?;
-    socket.listen(4096)
 }
 
 async fn accept(listener: TcpListener, service: Arc<JobsService>, stop: Arc<Notify>) {

@@ -2,14 +2,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use rustix::process::{DumpableBehavior, Resource, Rlimit};
+use rustix::process::DumpableBehavior;
 use sbx_io::{Doing, SystemClock, SystemRandom};
 use sbx_protocol::job_settings::SERVER_PROGRAM;
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::machine::LinuxMachine;
@@ -73,11 +71,7 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
     // As pid 1 we inherit orphans, and we never need a child's status.
     sys::reap_children_automatically();
     // Each sandbox and each command costs a few descriptors.
-    let open_files = rustix::process::getrlimit(Resource::Nofile);
-    rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit { current: open_files.maximum, ..open_files },
-    )?;
+    let open_files = sbx_io::raise_open_files()?;
 
     // One thread: handing a request to another costs more than anything we do for it. File calls
     // have threads of their own.
@@ -85,10 +79,11 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
     let outcome = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let listener = listen(config.address).doing(format!("listening on {}", config.address))?;
+        let listener =
+            sbx_io::listen(config.address).doing(format!("listening on {}", config.address))?;
         let machine = match config.host_mode {
             true => LinuxMachine::host(&config, allow_unconfined).await?,
-            false => LinuxMachine::dedicated(open_files.current),
+            false => LinuxMachine::dedicated(open_files),
         };
         let seams = Seams {
             machine: Arc::new(machine),
@@ -109,12 +104,4 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
     // A file call that hangs must not keep the job alive.
     runtime.shutdown_background();
     outcome
-}
-
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    // A burst of creates overflows the default of 128, and a dropped SYN waits a second.
-    socket.listen(4096)
 }
