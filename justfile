@@ -1,12 +1,24 @@
+set positional-arguments
+
 # Tests and benches start servers, so Cargo runs each binary through scripts/contained.
 cargo := "cargo --config " + quote("target.'cfg(unix)'.runner='" + justfile_directory() + "/scripts/contained'")
 
 _default:
     @just --list --unsorted
 
-# Lint everything and run every test; arguments go to `cargo test`
+# Lint everything and run every test, or with arguments only those Rust tests
 test *args: lint
-    {{ cargo }} test --locked --workspace --no-fail-fast {{ args }}
+    @just test-rust "$@"
+    @[ $# != 0 ] || just test-python
+
+# The Rust tests; arguments go to `cargo test`
+test-rust *args:
+    {{ cargo }} test --locked --workspace --no-fail-fast "$@"
+
+# The stock client, the hf backend and the bootstrap; arguments go to pytest
+test-python *args: (dist "sbx-server")
+    cargo test --locked --workspace --no-run --quiet
+    scripts/contained target/tools/bin/python -B -m pytest compat-tests "$@"
 
 # rustfmt and clippy on all Rust, ruff on all Python
 lint:
@@ -25,10 +37,18 @@ sim-bugs:
         cargo run --locked --profile sim --target-dir target/planted -p sbx-sim -- bugs
 
 # Run the criterion benches; arguments go to criterion
-bench *args:
-    cargo build --locked --release -p sbx-server
-    {{ cargo }} bench --locked -p sbx-perf --bench operations -- {{ args }}
+bench *args: (dist "sbx-server")
+    {{ cargo }} bench --locked -p sbx-perf --bench operations -- "$@"
 
-# Build the static `sbx` and `sbx-server` into target/static
-dist:
-    scripts/dist
+# Build static programs into target/static
+dist *programs="sbx-server sbx":
+    scripts/dist {{ programs }}
+
+# Upload the server to a public model repository, and print the variables that select it
+publish repo: (dist "sbx-server")
+    @scripts/publish "$1"
+
+# Try the live service with two billed jobs, such as `just smoke-hf --server official`
+smoke-hf *flags:
+    cargo build --locked --release -p sbx-cli
+    scripts/smoke-hf target/release/sbx "$@"

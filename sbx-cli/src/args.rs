@@ -3,8 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
-use sbx_client::{Command, JobOptions, PoolId, SandboxId};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use sbx_client::{Command, Env, JobOptions, PoolId, Volume};
+
+use crate::values::{
+    SandboxName, duration, env_file, label, merge, scheduling_limit, time_limit, variable,
+};
 
 /// Fast, cheap sandboxes for AI agents and RL rollouts
 #[derive(Parser)]
@@ -18,10 +22,19 @@ pub struct Cli {
     /// Print only ids
     #[arg(short, long, global = true, display_order = 100)]
     pub quiet: bool,
-    /// Where sandboxes run
+    /// Where sandboxes run: local, or hf for Hugging Face Jobs
     #[arg(long, global = true, display_order = 100, env = "SBX_BACKEND", hide_env_values = true)]
-    #[arg(value_parser = ["local"], default_value = "local")]
-    pub backend: String,
+    #[arg(default_value = "local", hide_possible_values = true)]
+    pub backend: Backend,
+    /// The organisation whose jobs they are [default: your own account]
+    #[arg(long, global = true, display_order = 100, env = "SBX_NAMESPACE", hide_env_values = true)]
+    pub namespace: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Backend {
+    Local,
+    Hf,
 }
 
 #[derive(Subcommand)]
@@ -43,9 +56,8 @@ pub enum Action {
         image: Option<String>,
         #[command(flatten)]
         sandbox: NewSandbox,
-        /// Set a variable for every command; NAME alone takes your own value
-        #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
-        env: Vec<(String, String)>,
+        #[command(flatten)]
+        env: Variables,
         /// While a sandbox that was made with this key lives, print it and make no other
         #[arg(long)]
         key: Option<String>,
@@ -62,14 +74,14 @@ pub enum Action {
     /// Run a command in a sandbox
     Exec {
         /// The sandbox
-        id: SandboxId,
+        id: SandboxName,
         #[command(flatten)]
         command: Foreground,
     },
     /// Start a command in the background
     Spawn {
         /// The sandbox
-        id: SandboxId,
+        id: SandboxName,
         #[command(flatten)]
         command: CommandArgs,
     },
@@ -85,7 +97,7 @@ pub enum Action {
     Kill {
         /// The sandboxes
         #[arg(value_name = "ID", required_unless_present = "all")]
-        ids: Vec<SandboxId>,
+        ids: Vec<SandboxName>,
         /// Every sandbox and every pool
         #[arg(long, conflicts_with = "ids")]
         all: bool,
@@ -118,12 +130,12 @@ pub enum ProcessAction {
     #[command(alias = "list")]
     Ls {
         /// The sandbox
-        id: SandboxId,
+        id: SandboxName,
     },
     /// Kill a command and its descendants
     Kill {
         /// The sandbox
-        id: SandboxId,
+        id: SandboxName,
         /// Its id (p-1) or its pid
         process: String,
     },
@@ -149,6 +161,12 @@ pub enum PoolAction {
 
 #[derive(Subcommand)]
 pub enum LocalAction {
+    /// Print shell code that points huggingface_hub and `hf` here: eval "$(sbx local env)"
+    Env {
+        /// Print the code that undoes it
+        #[arg(long)]
+        unset: bool,
+    },
     /// Stop the backend and every local sandbox
     Stop,
     /// Be the backend. Clients start this when they need it.
@@ -162,13 +180,22 @@ pub enum LocalAction {
 #[derive(Args)]
 pub struct NewSandbox {
     /// Create it in this pool, instead of as a job of its own
-    #[arg(long, conflicts_with_all = ["flavor", "start_timeout", "secrets"])]
+    #[arg(long, conflicts_with_all = ["flavor", "start_timeout", "scheduling_timeout", "server", "secrets", "secrets_file", "volumes"])]
     pub pool: Option<PoolId>,
     #[command(flatten)]
     pub job: JobArgs,
     /// Set a variable that the job does not show; NAME alone keeps the value off the command line
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
     pub secrets: Vec<(String, String)>,
+    /// Set the variables of this .env file as secrets
+    #[arg(long, value_name = "FILE", value_parser = env_file)]
+    pub secrets_file: Vec<Env>,
+    /// Give it your Hugging Face token, as HF_TOKEN
+    #[arg(long)]
+    pub forward_hf_token: bool,
+    /// Mount hf://[datasets/|spaces/|buckets/]OWNER/NAME:/PATH[:ro]
+    #[arg(short, long = "volume", value_name = "VOLUME")]
+    pub volumes: Vec<Volume>,
     /// Label it, for `sbx ls`
     #[arg(short, long = "label", value_name = "NAME[=VALUE]", value_parser = label)]
     pub labels: Vec<(String, String)>,
@@ -217,9 +244,15 @@ pub struct JobArgs {
     /// End it after this long without use; 0 is never
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]
     idle_timeout: Duration,
-    /// Give up if it has not started by then [default: 2m]
+    /// Give up if it has no hardware by then [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = scheduling_limit)]
+    scheduling_timeout: Option<Duration>,
+    /// Give up if it runs this long without answering [default: 2m]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     start_timeout: Option<Duration>,
+    /// On hf: Hugging Face's server, in place of that of SBX_SERVER_URL
+    #[arg(long, value_parser = ["official"])]
+    pub server: Option<String>,
 }
 
 impl JobArgs {
@@ -229,8 +262,26 @@ impl JobArgs {
             image: image.unwrap_or(default.image),
             flavor: self.flavor.unwrap_or(default.flavor),
             idle_timeout: Some(self.idle_timeout).filter(|timeout| !timeout.is_zero()),
+            scheduling_timeout: self.scheduling_timeout.unwrap_or(default.scheduling_timeout),
             start_timeout: self.start_timeout.unwrap_or(default.start_timeout),
+            server: self.server.map(|_| sbx_client::ServerBinary::Official),
         }
+    }
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Variables {
+    /// Set a variable; NAME alone takes your own value
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// Set the variables of this .env file
+    #[arg(long, value_name = "FILE", value_parser = env_file)]
+    env_file: Vec<Env>,
+}
+
+impl From<Variables> for Env {
+    fn from(args: Variables) -> Self {
+        merge(args.env_file, args.env)
     }
 }
 
@@ -248,9 +299,8 @@ pub struct CommandArgs {
     /// The directory to run in
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<OsString>,
-    /// Set a variable; NAME alone takes your own value
-    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
-    env: Vec<(String, String)>,
+    #[command(flatten)]
+    env: Variables,
     /// Kill the command and its descendants after this long (90, 90s, 10m, 2h)
     #[arg(long, value_name = "TIME", value_parser = time_limit)]
     timeout: Option<Duration>,
@@ -273,35 +323,10 @@ impl CommandArgs {
 
 impl From<CommandArgs> for Command {
     fn from(args: CommandArgs) -> Self {
-        let command =
-            args.env.into_iter().fold(Self::new(args.argv), |command, (k, v)| command.env(k, v));
+        let command = Env::from(args.env)
+            .into_iter()
+            .fold(Self::new(args.argv), |command, (k, v)| command.env(k, v));
         let command = args.workdir.into_iter().fold(command, Self::cwd);
         args.timeout.into_iter().fold(command, Self::timeout)
     }
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
-    let duration = duration.ok_or("expected a time such as 90, 90s, 10m or 2h")?;
-    (duration.as_secs() <= sbx_protocol::limits::DURATION_SECS)
-        .then_some(duration)
-        .ok_or("more than ten years")
-}
-
-fn time_limit(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|limit| !limit.is_zero()).ok_or("must be above 0")
-}
-
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some(("", _)) => Err("the name is empty".into()),
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => Ok((text.into(), std::env::var(text).map_err(|error| error.to_string())?)),
-    }
-}
-
-fn label(text: &str) -> Result<(String, String), std::convert::Infallible> {
-    let (name, value) = text.split_once('=').unwrap_or((text, ""));
-    Ok((name.into(), value.into()))
 }

@@ -7,6 +7,7 @@ mod commands;
 mod error;
 mod report;
 mod signals;
+mod values;
 
 use std::process::ExitCode;
 

@@ -75,7 +75,7 @@ pub fn note(message: impl Display) {
     let _ = writeln!(io::stderr(), "sbx: {}", inert(message));
 }
 
-fn print(line: impl Display) -> io::Result<()> {
+pub fn print(line: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{line}")
 }
 

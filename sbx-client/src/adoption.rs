@@ -3,9 +3,9 @@
 
 use http::Uri;
 use sbx_io::planted;
-use sbx_protocol::SERVER_PORT;
 use sbx_protocol::ids::JobId;
-use sbx_protocol::job_settings::SERVER_PROGRAM;
+use sbx_protocol::{SERVER_PORT, bootstrap};
+
 use sbx_protocol::jobs::{self, Job};
 
 use crate::{Client, Error, JobOptions};
@@ -36,8 +36,8 @@ impl Client {
     /// Why `job` must not be sent a credential, if there is a reason.
     pub(crate) async fn objection(&self, job: &Job) -> Result<Option<&'static str>, Error> {
         let workload = &job.workload;
-        Ok(if workload.command != [SERVER_PROGRAM] || !workload.arguments.is_empty() {
-            Some("it does not run our server")
+        Ok(if !bootstrap::is_known(&workload.command) || !workload.arguments.is_empty() {
+            Some("its command is not a sandbox's")
         } else if !matches!(&job.status.expose_urls[..], [url] if self.is_url_of(&job.id, url)) {
             Some("it does not expose exactly its own URL")
         } else if self.adoption != Adoption::Namespace && !self.started(job).await? {
@@ -69,5 +69,7 @@ pub fn has_shape(wanted: &JobOptions, image: &str, flavor: &str) -> bool {
             |image: String, prefix| image.strip_prefix(prefix).map_or(image.clone(), Into::into);
         prefixes.into_iter().fold(image.to_lowercase(), strip)
     };
-    short(&wanted.image) == short(image) && wanted.flavor == flavor
+    let identity =
+        |image| (jobs::space_of(image).is_some(), short(jobs::space_of(image).unwrap_or(image)));
+    identity(&wanted.image) == identity(image) && wanted.flavor == flavor
 }

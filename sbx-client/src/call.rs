@@ -1,6 +1,7 @@
 //! One HTTP request: its credentials, its attempts, and its refusal as an [`Error`].
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -96,6 +97,15 @@ impl Call {
         self.repeat
     }
 
+    /// By the service that this call goes to.
+    pub fn was_ever_answered(&self) -> &AtomicBool {
+        &self.client.was_answered[usize::from(self.to.is_some())]
+    }
+
+    fn host(&self) -> &str {
+        self.url.split('/').nth(2).and_then(|authority| authority.rsplit('@').next()).unwrap_or("")
+    }
+
     /// Sends it once. Anything but a success is an error.
     pub async fn attempt(&self) -> Result<Response<Body>, Error> {
         loop {
@@ -116,9 +126,10 @@ impl Call {
                     .await
                     .map_err(|_| Error::Timeout(self.patience))?
                     .map_err(|error| Error::Transport {
-                        cause: error.cause,
+                        cause: format!("{}: {}", self.host(), error.cause),
                         unsent: error.unsent,
                     })?;
+            self.was_ever_answered().store(true, Ordering::Relaxed);
             match response.status() {
                 status if status.is_success() => return Ok(response),
                 // The token was rotated while the request was on its way.
@@ -146,8 +157,13 @@ impl Call {
     }
 
     pub async fn parse<T: DeserializeOwned>(self) -> Result<T, Error> {
-        serde_json::from_slice(self.collect(JSON_BYTES).await?.body())
-            .map_err(|error| Error::Protocol(error.to_string()))
+        self.parse_with_head().await.map(Response::into_body)
+    }
+
+    pub async fn parse_with_head<T: DeserializeOwned>(self) -> Result<Response<T>, Error> {
+        let (head, body) = self.collect(JSON_BYTES).await?.into_parts();
+        let value = serde_json::from_slice(&body).map_err(|e| Error::Protocol(e.to_string()))?;
+        Ok(Response::from_parts(head, value))
     }
 
     pub async fn send(self) -> Result<(), Error> {
@@ -174,10 +190,14 @@ pub fn credentials(bearer: &Token, token: Option<&Token>) -> Result<HeaderMap, E
 async fn refusal(response: Response<Body>, patience: Duration) -> Error {
     let (head, body) = response.into_parts();
     let body = body::collect(body, REFUSAL_BYTES, patience).await.unwrap_or_default();
-    let message = serde_json::from_slice::<ErrorBody>(&body).map_or_else(
-        |_| head.status.canonical_reason().unwrap_or("refused").into(),
-        |body| body.error,
-    );
+    let text = |name| head.headers.get(name)?.to_str().ok();
+    let message = match (serde_json::from_slice::<ErrorBody>(&body), text("location")) {
+        (_, Some(target)) if head.status.is_redirection() => {
+            format!("redirected to {target}, where no credential is sent")
+        }
+        (Ok(body), _) => body.error,
+        _ => text("x-error-message").or(head.status.canonical_reason()).unwrap_or("refused").into(),
+    };
     let failure = head.headers.get(START_FAILURE_HEADER);
     if let Some(failure) = failure.and_then(|value| StartFailure::from_header(value.as_bytes())) {
         return Error::CannotRun { failure, message };

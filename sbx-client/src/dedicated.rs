@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::Nonce;
-use sbx_protocol::job_settings::label;
-use sbx_protocol::jobs::{JobSpec, Labels};
+use sbx_protocol::job_settings::{label, var};
+use sbx_protocol::jobs::{JobSpec, Labels, check_labels};
 use sbx_protocol::token::digest;
+use sbx_protocol::volume::Volume;
 
 use crate::jobs::Submitted;
 use crate::launch::{self, whole_secs};
@@ -22,33 +23,57 @@ pub struct SandboxOptions {
     /// Like `env`, but the Jobs API never shows them again.
     pub secrets: Env,
     pub labels: Labels,
+    pub volumes: Vec<Volume>,
+    /// Gives the sandbox your Hugging Face token, as the secret `HF_TOKEN`.
+    pub forward_hf_token: bool,
     /// It ends this long after it started, busy or not. By default, after 24 hours.
     pub max_lifetime: Option<Duration>,
     /// While a sandbox that was made with this key is listed, it is returned and no other is made.
     pub key: Option<String>,
 }
 
-impl Sandbox {
-    /// Starts a job that is this one sandbox.
-    pub async fn create(client: &Client, options: SandboxOptions) -> Result<Self, Error> {
-        let SandboxOptions { job: options, env, secrets, labels, max_lifetime, key } = options;
+impl SandboxOptions {
+    fn spec(&self, client: &Client) -> Result<JobSpec, Error> {
         // They would configure the server.
-        check_names(env.keys().chain(secrets.keys()), "SBX_")?;
-        check_names(labels.keys(), label::SANDBOX)?;
+        let names = self.env.keys().chain(self.secrets.keys());
+        check_names(names.filter(|name| *name != var::ALLOW_UNVERIFIED_SERVER), "SBX_")?;
+        check_names(self.labels.keys(), label::SANDBOX)?;
+        check_labels(&self.labels)?;
         let mut spec = JobSpec {
-            secrets,
-            timeout_seconds: max_lifetime.map(whole_secs),
+            secrets: self.secrets.clone(),
+            timeout_seconds: self.max_lifetime.map(whole_secs),
             ..JobSpec::default()
         };
-        spec.workload.environment = env;
-        spec.workload.labels = labels;
+        if self.forward_hf_token {
+            spec.secrets.insert(var::HF_TOKEN.into(), client.token_to_forward()?);
+        }
+        spec.workload.environment = self.env.clone();
+        spec.workload.volumes = self.volumes.clone();
+        spec.workload.labels = self.labels.clone();
         spec.workload.labels.insert(label::MODE.into(), label::MODE_DEDICATED.into());
+        Ok(spec)
+    }
+}
 
+impl Sandbox {
+    /// Starts a job that is this one sandbox. If this is dropped half way, the job idles out.
+    pub async fn create(client: &Client, options: SandboxOptions) -> Result<Self, Error> {
+        Self::create_unless(client, options, std::future::pending()).await
+    }
+
+    /// Like [`Self::create`], but once `abandoned` completes, the job is cancelled and this fails.
+    pub async fn create_unless(
+        client: &Client,
+        options: SandboxOptions,
+        abandoned: impl Future<Output = ()>,
+    ) -> Result<Self, Error> {
+        let spec = options.spec(client)?;
+        let SandboxOptions { job: options, key, .. } = options;
         let keyed = key.map(|key| Nonce::from_random(digest(&[b"sbx-create", key.as_bytes()])));
         if let Some(nonce) = &keyed {
             for job in client.jobs_with_nonce(nonce).await? {
                 let server = Server::of_job(client, &job)?;
-                match server.wait_until_ready(options.start_timeout).await {
+                match server.wait_for_start(options.time_to_answer(), options.start_timeout).await {
                     Err(Error::JobEnded(_)) => {}
                     ready => return ready.map(|_| Self::dedicated(server)),
                 }
@@ -60,12 +85,16 @@ impl Sandbox {
             launch::submit(client, &options, spec, &nonce).await?;
         let started = async {
             let server = Server::of_job(client, &job)?;
-            match server.wait_until_ready(options.start_timeout).await {
+            match server.wait_for_start(options.time_to_answer(), options.start_timeout).await {
                 Ok(_) => Ok(Self::dedicated(server)),
                 Err(error) => Err(server.start_failure(error).await),
             }
         };
-        let started = started.await;
+        let started = tokio::select! {
+            biased;
+            started = started => started,
+            () = abandoned => Err(Error::StartFailed { job: job.id.clone(), reason: "it was abandoned".into() }),
+        };
         // What cannot be cancelled idles out. With a key, a twin may be another caller's sandbox.
         if started.is_err() {
             let _ = client.cancel_job(&job.id).await;

@@ -13,6 +13,14 @@ pub enum Error {
     /// The request was wrong, and nothing was done.
     #[error("{0}")]
     Invalid(String),
+    #[error("no Hugging Face token: {0}")]
+    NoToken(String),
+    /// No job was asked for.
+    #[error(
+        "a job needs a server: run `just publish REPO` and set the SBX_SERVER_URL and SBX_SERVER_SHA256 \
+     that it prints, or choose Hugging Face's with `--server official` (`ServerBinary::Official`)"
+    )]
+    NoServer,
     #[error("sandbox {0} does not exist, or has ended")]
     SandboxGone(SandboxId),
     #[error("pool {0} has no running host")]

@@ -155,7 +155,8 @@ impl<'a> Files<'a> {
         Ok((body, head.headers.remove(IDENTITY_HEADER)))
     }
 
-    /// Replaces the file, or on an error leaves the old one whole. Makes missing parents.
+    /// Replaces the file, or on an error leaves the old one whole; the official server writes in
+    /// place. Makes missing parents.
     pub async fn write(
         self,
         path: impl AsRef<Path>,
@@ -180,29 +181,40 @@ impl<'a> Files<'a> {
                 .await
                 .map(|()| size);
         }
-        self.sandbox.server.require(feature::UPLOADS)?;
+        if !self.sandbox.server.has(feature::UPLOADS) {
+            self.send(self.call(Method::PUT, "write", target).bytes(first)).await?;
+            let next =
+                |offset| self.call(Method::PUT, "write", at(path.as_ref()).with("offset", offset));
+            return self.send_ranges(stream::empty(), source, RANGE_BYTES as u64, next).await;
+        }
         let Upload { id, .. } = self.ask(Method::POST, "uploads", target).await?;
         let route = &format!("uploads/{id}");
+        let next = |offset| self.call(Method::PUT, route, Query::default().with("offset", offset));
+        let sent = self.send_ranges(stream::iter([Ok(first)]), source, 0, next).await;
+        let end = if sent.is_ok() { Method::POST } else { Method::DELETE };
+        let ended = self.send(self.call(end, route, Query::default())).await;
+        sent.and_then(|size| ended.map(|()| size))
+    }
 
+    /// Sends `read`, and then the rest of `source`, from `offset` on. Returns where it ended.
+    async fn send_ranges(
+        self,
+        read: impl Stream<Item = Result<Bytes, Error>>,
+        source: impl AsyncRead + Unpin,
+        mut offset: u64,
+        call_at: impl Fn(u64) -> Call,
+    ) -> Result<u64, Error> {
         let rest = stream::try_unfold(source, |mut source| async move {
             let range = next_range(&mut source, RANGE_BYTES).await?;
             Ok::<_, Error>((!range.is_empty()).then_some((range, source)))
         });
-        let mut size = 0;
-        let sent = stream::iter([Ok(first)]).chain(rest).try_for_each_concurrent(
-            PARALLEL_RANGES,
-            |range| {
-                let offset = Query::default().with("offset", size);
-                size += range.len() as u64;
-                self.send(
-                    self.call(Method::PUT, route, offset).bytes(range).repeated(Repeat::Harmless),
-                )
-            },
-        );
-        let sent = sent.await;
-        let end = if sent.is_ok() { Method::POST } else { Method::DELETE };
-        let ended = self.send(self.call(end, route, Query::default())).await;
-        sent.and(ended).map(|()| size)
+        let send = |range: Bytes| {
+            let call = call_at(offset);
+            offset += range.len() as u64;
+            self.send(call.bytes(range).repeated(Repeat::Harmless))
+        };
+        read.chain(rest).try_for_each_concurrent(PARALLEL_RANGES, send).await?;
+        Ok(offset)
     }
 }
 

@@ -1,17 +1,18 @@
 //! The calls of the Jobs API.
 
-use std::time::Duration;
-
-use http::{Method, StatusCode};
+use http::{HeaderMap, Method, StatusCode, header};
+use sbx_io::planted;
 use sbx_protocol::ids::{JobId, Nonce};
 use sbx_protocol::job_settings::label;
-use sbx_protocol::jobs::{Account, Job, JobSpec, LogLine, OWN_NAMESPACE, Stage};
+use sbx_protocol::jobs::{Account, Job, JobSpec, OWN_NAMESPACE, Stage};
 use sbx_protocol::query::Query;
 use tokio::time::{Instant, sleep};
 
 use crate::call::Call;
 use crate::retry::Repeat;
 use crate::{Client, Error};
+
+const LIST_PAGES: usize = 500;
 
 /// A job that was asked for, and whether the asking may have made another like it.
 pub struct Submitted {
@@ -20,7 +21,7 @@ pub struct Submitted {
 }
 
 impl Client {
-    fn jobs_call(&self, method: Method, rest: impl std::fmt::Display) -> Call {
+    pub(crate) fn jobs_call(&self, method: Method, rest: impl std::fmt::Display) -> Call {
         let namespace = self.namespace.as_deref().unwrap_or(OWN_NAMESPACE);
         Call::new(self, method, format!("{}/api/jobs/{namespace}{rest}", self.endpoint))
     }
@@ -100,9 +101,25 @@ impl Client {
     pub(crate) async fn live_jobs(&self, label: &str, value: &str) -> Result<Vec<Job>, Error> {
         let query = Query::default().with("stage", Stage::Scheduling).with("stage", Stage::Running);
         let query = query.with("label", format!("{label}={value}"));
-        let mut jobs: Vec<Job> = self.jobs_call(Method::GET, query).parse().await?;
-        jobs.sort_by(Job::by_rank);
-        Ok(jobs)
+        let (mut call, mut jobs) = (self.jobs_call(Method::GET, query), Vec::new());
+        for _ in 0..LIST_PAGES {
+            let (head, page) = call.parse_with_head::<Vec<Job>>().await?.into_parts();
+            jobs.extend(page);
+            let Some(next) = next_page(&head.headers).filter(|_| !planted("first-page-only"))
+            else {
+                jobs.sort_by(Job::by_rank);
+                // A job that is created meanwhile pushes another onto the next page.
+                jobs.dedup_by(|a, b| a.id == b.id);
+                return Ok(jobs);
+            };
+            if !next.starts_with(&format!("{}/", self.endpoint)) {
+                return Err(Error::Protocol(format!(
+                    "the list goes on at {next}, where no credential is sent"
+                )));
+            }
+            call = Call::new(self, Method::GET, next);
+        }
+        Err(Error::Protocol(format!("the list of jobs has over {LIST_PAGES} pages")))
     }
 
     /// A job that has ended already is no error.
@@ -124,20 +141,14 @@ impl Client {
             cancelled => cancelled,
         }
     }
+}
 
-    /// The last line of a job that has ended, if it can be had.
-    pub(crate) async fn last_log_line(&self, id: &JobId) -> Option<String> {
-        let call =
-            self.jobs_call(Method::GET, format!("/{id}/logs?tail=1")).repeated(Repeat::Pointless);
-        let events = call
-            .patience(Duration::from_secs(5).min(self.timing.patience))
-            .collect(1024 * 1024)
-            .await
-            .ok()?;
-        let last = events
-            .body()
-            .rsplit(|byte| *byte == b'\n')
-            .find_map(|line| line.strip_prefix(b"data: "))?;
-        serde_json::from_slice(last).ok().map(|line: LogLine| line.data)
-    }
+/// The target of `Link: <URL>; rel="next"`.
+fn next_page(headers: &HeaderMap) -> Option<String> {
+    let values = headers.get_all(header::LINK).iter().filter_map(|value| value.to_str().ok());
+    values.flat_map(|value| value.split('<')).find_map(|link| {
+        let (url, parameters) = link.split_once('>')?;
+        let is_next = |parameter: &str| matches!(parameter.trim(), "rel=\"next\"" | "rel=next");
+        parameters.split([';', ',']).any(is_next).then(|| url.into())
+    })
 }

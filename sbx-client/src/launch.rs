@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use sbx_protocol::SERVER_PORT;
 use sbx_protocol::ids::Nonce;
-use sbx_protocol::job_settings::{SERVER_PROGRAM, label, var};
+use sbx_protocol::job_settings::{label, var};
 use sbx_protocol::jobs::{JobSpec, SCHEDULING_TIMEOUT_SECS, Workload};
+use sbx_protocol::{SERVER_PORT, bootstrap};
 
+use crate::client::Backend;
 use crate::jobs::Submitted;
-use crate::{Client, Error};
+use crate::{Client, Error, ServerBinary};
 
 const JOB_TIMEOUT_SECS: u64 = 86_400;
 
@@ -19,8 +20,12 @@ pub struct JobOptions {
     pub flavor: String,
     /// The job ends once it has been idle this long. `None`: only after its 24 hours.
     pub idle_timeout: Option<Duration>,
-    /// How long the job may take to answer.
+    /// How long the job may wait for hardware: 5 seconds to a day.
+    pub scheduling_timeout: Duration,
+    /// How long it may then take to answer.
     pub start_timeout: Duration,
+    /// `None` is the client's.
+    pub server: Option<ServerBinary>,
 }
 
 impl Default for JobOptions {
@@ -29,8 +34,21 @@ impl Default for JobOptions {
             image: "python:3.12".into(),
             flavor: "cpu-basic".into(),
             idle_timeout: Some(Duration::from_secs(600)),
+            scheduling_timeout: Duration::from_secs(1800),
             start_timeout: Duration::from_secs(120),
+            server: None,
         }
+    }
+}
+
+impl JobOptions {
+    pub(crate) fn time_to_answer(&self) -> Duration {
+        self.scheduling_timeout.saturating_add(self.start_timeout)
+    }
+
+    /// A host that runs by then gets another start timeout before it is cancelled.
+    pub(crate) fn patience_with_a_host(&self) -> Duration {
+        self.scheduling_timeout.max(self.start_timeout)
     }
 }
 
@@ -46,9 +64,16 @@ pub async fn submit(
     mut spec: JobSpec,
     nonce: &Nonce,
 ) -> Result<Submitted, Error> {
-    let Workload { docker_image, command, flavor, environment, labels, .. } = &mut spec.workload;
-    *docker_image = Some(options.image.clone());
-    *command = vec![SERVER_PROGRAM.into()];
+    let chosen = options.server.as_ref().or(client.server.as_ref()).cloned();
+    let server = match (client.backend, chosen) {
+        (Backend::Local, _) => None,
+        (Backend::Hub, None) => Some(ServerBinary::from_env()?.ok_or(Error::NoServer)?),
+        (_, chosen) => chosen,
+    };
+    server.map(|server| server.add_to(&mut spec.workload, &client.endpoint)).transpose()?;
+    spec.workload.set_image(&options.image);
+    let Workload { command, flavor, environment, labels, .. } = &mut spec.workload;
+    *command = bootstrap::command();
     flavor.clone_from(&options.flavor);
     environment.insert(var::PORT.into(), SERVER_PORT.to_string());
     let idle = options.idle_timeout.map(|idle| whole_secs(idle).to_string());
@@ -58,8 +83,22 @@ pub async fn submit(
     spec.secrets.insert(var::TOKEN.into(), client.token().for_job(nonce).expose().into());
     spec.timeout_seconds.get_or_insert(JOB_TIMEOUT_SECS);
     let (shortest, longest) = SCHEDULING_TIMEOUT_SECS.into_inner();
-    spec.scheduling_timeout_seconds =
-        Some(whole_secs(options.start_timeout).clamp(shortest, longest));
+    spec.workload.scheduling_timeout_seconds =
+        Some(whole_secs(options.scheduling_timeout).clamp(shortest, longest));
     spec.expose.ports = vec![SERVER_PORT];
+    check_that_no_token_shows(client, &spec.workload)?;
     client.submit_job(&spec, nonce).await
+}
+
+/// Everyone who can list a job reads its environment and labels, and an `.env` file often holds
+/// the token.
+fn check_that_no_token_shows(client: &Client, workload: &Workload) -> Result<(), Error> {
+    let tokens = client.all_tokens();
+    let holds_one = |value: &str| tokens.iter().any(|token| value.contains(token.expose()));
+    match workload.environment.iter().chain(&workload.labels).find(|(_, value)| holds_one(value)) {
+        Some((name, _)) => Err(Error::Invalid(format!(
+            "{name} holds your token, which the job would show; forward it, or pass it as a secret"
+        ))),
+        None => Ok(()),
+    }
 }

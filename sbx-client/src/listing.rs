@@ -36,8 +36,7 @@ impl Sandbox {
 async fn in_job(client: &Client, job: &Job) -> Result<Vec<SandboxInfo>, Error> {
     let info = |member, mut labels: Labels, created_at| {
         labels.retain(|name, _| !name.starts_with(label::SANDBOX));
-        let (id, image) =
-            (SandboxId { job: job.id.clone(), member }, job.workload.docker_image.clone());
+        let (id, image) = (SandboxId { job: job.id.clone(), member }, job.workload.image());
         SandboxInfo {
             id,
             pool: job.label(label::POOL).and_then(|pool| pool.parse().ok()),

@@ -14,10 +14,12 @@ use bytes::Bytes;
 use http::{Method, Request, Response};
 use sbx_io::{Body, Doing, SendError, SystemClock, SystemRandom};
 use sbx_protocol::local::{
-    ADDRESS_FILE, Address, BACKEND_LOCK, CLIENTS_LOCK, START_LOCK, STOP_PATH,
+    ADDRESS_FILE, Address, BACKEND_LOCK, CLIENTS_LOCK, GATEWAY_PATH, Gateway, GatewayRequest,
+    START_LOCK, STOP_PATH,
 };
 
 use crate::call::Call;
+use crate::client::Backend;
 use crate::retry::Repeat;
 use crate::{CacheStore, Client, DirectoryStore, Error, Seams, Timing, Transport, transport};
 
@@ -43,8 +45,7 @@ impl LocalBackend {
 
     /// The backend of `SBX_HOME`: by default `$XDG_STATE_HOME/sbx`, else `~/.local/state/sbx`.
     pub fn from_env() -> Result<Self, Error> {
-        let var =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let var = crate::environment::path;
         let state =
             || var("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         let home = var("SBX_HOME").or_else(|| Some(state()?.join("sbx")));
@@ -77,6 +78,18 @@ impl LocalBackend {
         let failed =
             || io::Error::other(format!("the local backend did not start: {}", said.trim()));
         client(self, self.address()?.ok_or_else(failed)?, presence)
+    }
+
+    /// Starts the backend as [`Self::start`] does, opens it to stock clients, and keeps it up until
+    /// [`Self::stop`].
+    pub async fn open_gateway(
+        &self,
+        sbx: impl AsRef<OsStr>,
+        request: &GatewayRequest,
+    ) -> Result<Gateway, Error> {
+        let client = self.start(sbx)?;
+        let url = format!("{}{GATEWAY_PATH}", client.endpoint);
+        Call::new(&client, Method::POST, url).json(request).repeated(Repeat::Harmless).parse().await
     }
 
     /// Ends the backend and all its jobs. Returns whether it was running.
@@ -153,7 +166,7 @@ impl LocalBackend {
 }
 
 fn client(backend: &LocalBackend, address: Address, presence: File) -> Result<Client, Error> {
-    let http = transport::loopback().map_err(io::Error::other)?;
+    let http = transport::loopback()?;
     let seams = Seams {
         transport: Arc::new(Present { http, _presence: presence }),
         clock: Arc::new(SystemClock),
@@ -166,7 +179,10 @@ fn client(backend: &LocalBackend, address: Address, presence: File) -> Result<Cl
         list_lag: Duration::from_secs(1),
         ..Timing::default()
     };
-    Ok(Client::with_seams(&address.endpoint, address.token, seams).with_timing(timing))
+    let mut client =
+        Client::with_seams(&address.endpoint, address.token, seams).with_timing(timing);
+    client.backend = Backend::Local;
+    Ok(client)
 }
 
 /// A transport that keeps the backend up for as long as anything can still send through it.

@@ -1,5 +1,6 @@
 //! When a request that failed may be sent again, and what to report when it may not.
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use http::StatusCode;
@@ -85,13 +86,19 @@ impl Retry {
         {
             wait = wait.saturating_add(asked);
         }
+        let is_unreached = matches!(error, Error::Transport { unsent: true, .. })
+            && !call.was_ever_answered().load(Ordering::Relaxed);
+        let allowed = if is_unreached { timing.retry_unreached_for } else { timing.retry_for };
         // The wall clock also counts the time that this machine was asleep.
         let slept = seams.clock.now().duration_since(self.began_at).unwrap_or_default();
         let may_be_forgotten = call.repeat() == Repeat::Keyed
             && self.uncertain
             && self.began.elapsed().max(slept).saturating_add(wait) > limits::KEY_WINDOW / 2;
-        if may_be_forgotten || self.began.elapsed().saturating_add(wait) > timing.retry_for {
+        if may_be_forgotten || self.began.elapsed().saturating_add(wait) > allowed {
             return Err(self.give_up(call, error));
+        }
+        if !error.retry_after().is_zero() {
+            call.client().announce_wait(format_args!("rate limited; waiting {} s", wait.as_secs()));
         }
         sleep(wait).await;
         Ok(())

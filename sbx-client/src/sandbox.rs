@@ -100,6 +100,11 @@ impl Sandbox {
         self.server.notice.as_deref()
     }
 
+    /// Whether its server has this extension of the protocol, such as `stdin`.
+    pub fn has_feature(&self, feature: &str) -> bool {
+        self.server.has(feature)
+    }
+
     /// Runs a command to its end and collects its output. A non-zero exit is not an error.
     pub async fn run(&self, command: Command) -> Result<Output, Error> {
         self.start(command).await?.collect().await

@@ -16,13 +16,17 @@ use sbx_protocol::token::Token;
 use tokio::time::{Instant, sleep};
 
 use crate::call::Call;
+use crate::client::Backend;
 use crate::retry::Repeat;
-use crate::{Client, Error};
+use crate::{Client, Error, PoolOptions};
 
 const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(150);
 /// The Jobs API is rate limited, so one job is inspected at most this often.
 const SLOWEST_INSPECTION: Duration = Duration::from_secs(2);
+
+/// A job can wait long for hardware, and its server is polled meanwhile.
+const SLOWEST_WHILE_SCHEDULING: Duration = Duration::from_secs(15);
 
 pub struct Server {
     pub client: Client,
@@ -31,6 +35,8 @@ pub struct Server {
     pub nonce: Nonce,
     /// What the Jobs API says the job lacks.
     pub notice: Option<String>,
+    /// What a host was told to admit.
+    pub capacity: u32,
     greeting: Mutex<Greeting>,
     fate: tokio::sync::Mutex<Fate>,
     /// On a host: what one pool handle knows of it.
@@ -49,6 +55,8 @@ pub struct Greeting {
 struct Fate {
     /// How the job ended.
     end: Option<String>,
+    /// When the Jobs API first showed it running.
+    running_since: Option<Instant>,
     next_inspection: Instant,
     interval: Duration,
 }
@@ -76,7 +84,16 @@ impl Server {
         let guess =
             Greeting { token: client.token().for_job(&nonce), features: Arc::new([]), boot: None };
         let notice = job.status.message.clone().filter(|_| job.status.stage == Stage::Running);
-        Ok(Self::new(client, job.id.clone(), url, nonce, notice, guess))
+        let notice = notice.filter(|_| client.backend == Backend::Local);
+        Ok(Self::new(
+            client,
+            job.id.clone(),
+            url,
+            nonce,
+            notice,
+            PoolOptions::of_host(job).per_host,
+            guess,
+        ))
     }
 
     pub fn new(
@@ -85,10 +102,12 @@ impl Server {
         url: &str,
         nonce: Nonce,
         notice: Option<String>,
+        capacity: u32,
         greeting: Greeting,
     ) -> Arc<Self> {
         let fate = Fate {
             end: None,
+            running_since: None,
             next_inspection: Instant::now(),
             interval: Duration::from_millis(50),
         };
@@ -99,6 +118,7 @@ impl Server {
             url,
             nonce,
             notice,
+            capacity,
             greeting: greeting.into(),
             fate: fate.into(),
             usage: Mutex::default(),
@@ -127,8 +147,8 @@ impl Server {
     }
 
     /// Finds the token that the job was started with, and learns its features. Returns how full it
-    /// is, if it is a host that says so.
-    pub async fn greet(self: &Arc<Self>, repeat: Repeat) -> Result<Option<Room>, Error> {
+    /// is, which means something only for a host.
+    pub async fn greet(self: &Arc<Self>, repeat: Repeat) -> Result<Room, Error> {
         let known = self.greeting().token;
         let others = self.client.all_tokens().into_iter().map(|token| token.for_job(&self.nonce));
         let others: Vec<Token> =
@@ -146,7 +166,10 @@ impl Server {
             if let Some(details) = health.details {
                 *lock(&self.greeting) =
                     Greeting { token, features: details.features.into(), boot: details.boot };
-                return Ok(details.room);
+                let used = u32::try_from(details.sandboxes).unwrap_or(u32::MAX);
+                let counted =
+                    Room { used, free: self.capacity.saturating_sub(used), retired: false };
+                return Ok(details.room.unwrap_or(counted));
             }
         }
         Err(Error::NotTrusted {
@@ -159,9 +182,14 @@ impl Server {
     pub async fn has_ended(&self) -> bool {
         let mut fate = self.fate.lock().await;
         if fate.end.is_none() && fate.next_inspection <= Instant::now() {
-            let mut pause = fate.interval;
+            let (mut pause, mut slowest) = (fate.interval, SLOWEST_INSPECTION);
             match self.client.inspect_job(&self.job, Repeat::Pointless).await {
-                Ok(Some(job)) if !job.status.stage.is_terminal() => {}
+                Ok(Some(job)) if job.status.stage == Stage::Running => {
+                    fate.running_since.get_or_insert_with(Instant::now);
+                }
+                Ok(Some(job)) if !job.status.stage.is_terminal() => {
+                    slowest = SLOWEST_WHILE_SCHEDULING
+                }
                 Ok(Some(job)) => {
                     fate.end =
                         Some(job.status.message.unwrap_or_else(|| job.status.stage.to_string()))
@@ -170,17 +198,27 @@ impl Server {
                 Err(error) => pause = pause.max(error.retry_after()),
             }
             fate.next_inspection = Instant::now() + pause;
-            fate.interval = (fate.interval * 2).min(SLOWEST_INSPECTION);
+            let next = (fate.interval * 2).min(slowest);
+            if fate.interval < slowest && next == SLOWEST_WHILE_SCHEDULING {
+                self.client.announce_wait(format_args!("job {} is waiting for hardware", self.job));
+            }
+            fate.interval = next;
         }
         fate.end.is_some()
     }
 
-    /// Polls ever more slowly, so that a local job is seen within a millisecond and a remote one
-    /// is not flooded. Asks at least once.
-    pub async fn wait_until_ready(
+    pub async fn wait_until_ready(self: &Arc<Self>, timeout: Duration) -> Result<Room, Error> {
+        self.wait_for_start(timeout, timeout).await
+    }
+
+    /// Waits for `timeout`, but only for `once_running` after the job has been scheduled. Polls ever
+    /// more slowly, so that a local job is seen within a millisecond and a remote one is not
+    /// flooded. Asks at least once.
+    pub async fn wait_for_start(
         self: &Arc<Self>,
         timeout: Duration,
-    ) -> Result<Option<Room>, Error> {
+        once_running: Duration,
+    ) -> Result<Room, Error> {
         let began = Instant::now();
         loop {
             let error = match self.greet(Repeat::Pointless).await {
@@ -193,7 +231,9 @@ impl Server {
                 return Err(Error::JobEnded(self.job.clone()));
             }
             let pause = (began.elapsed() / 8).min(SLOWEST_POLL).max(error.retry_after());
-            if began.elapsed() + pause >= timeout {
+            let running_since = self.fate.lock().await.running_since;
+            let silence = running_since.map_or(Duration::ZERO, |since| since.max(began).elapsed());
+            if began.elapsed() + pause >= timeout || silence >= once_running {
                 return Err(error);
             }
             sleep(pause).await;
@@ -202,17 +242,18 @@ impl Server {
 
     /// Words an error of [`Self::wait_until_ready`] for whoever started the job.
     pub async fn start_failure(&self, error: Error) -> Error {
-        let end = self.fate.lock().await.end.clone();
-        let reason = match end {
-            Some(end) => {
-                match self.client.last_log_line(&self.job).await.filter(|line| !end.contains(line))
-                {
-                    Some(line) => format!("{end}; its log ends: {line}"),
-                    None => end,
-                }
-            }
-            None => format!("its last answer was: {error}"),
+        let (end, has_run) = {
+            let fate = self.fate.lock().await;
+            (fate.end.clone(), fate.running_since.is_some())
         };
+        let mut reason = end.unwrap_or_else(|| match has_run {
+            true => format!("it ran for the whole start timeout, and its last answer was: {error}"),
+            false => format!("it was not seen running, and its last answer was: {error}"),
+        });
+        let lines = self.client.last_log_lines(&self.job).await;
+        if !lines.is_empty() {
+            reason += &format!("; its log ends: {}", lines.join(" | "));
+        }
         Error::StartFailed { job: self.job.clone(), reason }
     }
 }

@@ -1,5 +1,6 @@
 //! The seam below which nothing happens but the sending of bytes.
 
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Request, Response};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use rustls::{ClientConfig, RootCertStore};
 use sbx_io::{Body, HttpClient, SendError, body};
 
 #[async_trait]
@@ -34,16 +36,31 @@ impl Transport for reqwest::Client {
     }
 }
 
+/// Through the proxies that the environment names, trusting the system's roots or `SSL_CERT_FILE`.
+pub fn internet() -> io::Result<reqwest::Client> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    trusting(roots)?.build().map_err(io::Error::other)
+}
+
 /// For the local backend: whatever the name, and whatever proxy the environment sets, no request
 /// leaves this machine.
-pub fn loopback() -> reqwest::Result<reqwest::Client> {
-    reqwest::Client::builder()
-        .no_proxy()
-        .dns_resolver(Loopback)
+pub fn loopback() -> io::Result<reqwest::Client> {
+    let client = trusting(RootCertStore::empty())?.no_proxy().dns_resolver(Loopback);
+    client.build().map_err(io::Error::other)
+}
+
+fn trusting(roots: RootCertStore) -> io::Result<reqwest::ClientBuilder> {
+    // Named here, so that the choice of a default provider stays with the application.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds")]
+    let tls = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let tls = tls.with_safe_default_protocol_versions().map_err(io::Error::other)?;
+    Ok(reqwest::Client::builder()
+        .tls_backend_preconfigured(tls.with_root_certificates(roots).with_no_client_auth())
+        .user_agent(concat!("sbx/", env!("CARGO_PKG_VERSION")))
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(10))
-        .pool_idle_timeout(Duration::from_secs(20))
-        .build()
+        .pool_idle_timeout(Duration::from_secs(20)))
 }
 
 struct Loopback;

@@ -23,7 +23,7 @@ pub use forward::forward;
 pub use net::{Dial, Listener, Stream, listen, raise_open_files};
 pub use planted::planted;
 pub use random::{Random, SystemRandom};
-pub use serve::{ServeLimits, serve};
+pub use serve::{ServeLimits, serve, serve_one, take_over};
 
 /// Locks `mutex`, so that one panicking request does not take every later one with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,3 +1,6 @@
+use rustix::io::retry_on_intr;
+use rustix::rand::{GetRandomFlags, getrandom};
+
 /// The source of ids, tokens and jitter.
 pub trait Random: Send + Sync {
     fn fill(&self, bytes: &mut [u8]);
@@ -14,8 +17,13 @@ impl dyn Random {
 pub struct SystemRandom;
 
 impl Random for SystemRandom {
-    fn fill(&self, bytes: &mut [u8]) {
-        #[expect(clippy::expect_used, reason = "no token may be minted without randomness")]
-        getrandom::fill(bytes).expect("the kernel supplies random bytes");
+    // The system call itself: with static glibc, libraries fall back to `/dev`, which a job may lack.
+    fn fill(&self, mut bytes: &mut [u8]) {
+        while !bytes.is_empty() {
+            let filled = retry_on_intr(|| getrandom(&mut *bytes, GetRandomFlags::empty()));
+            #[expect(clippy::expect_used, reason = "no token may be minted without randomness")]
+            let filled = filled.expect("the kernel supplies random bytes");
+            bytes = &mut bytes[filled..];
+        }
     }
 }

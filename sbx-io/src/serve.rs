@@ -1,6 +1,7 @@
 //! The HTTP/1.1 accept loop.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,12 +42,6 @@ where
 {
     let served = Arc::new(Semaphore::new(limits.connections));
     let refused = Arc::new(Semaphore::new(limits.connections));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(limits.idle)
-        .max_header_size(limits.header_bytes)
-        // The date would come from the system clock, behind the seams' back.
-        .auto_date_header(false);
     loop {
         let Ok(mut stream) = listener.accept().await else {
             // Out of descriptors, or the peer has already left. Neither lasts.
@@ -54,8 +49,11 @@ where
             continue;
         };
         if let Ok(permit) = served.clone().try_acquire_owned() {
-            let slot = Slot { _permit: Arc::new(permit) };
-            tokio::spawn(connection(http.clone(), stream, slot, handle.clone()));
+            let (slot, handle) = (Slot { _permit: Arc::new(permit) }, handle.clone());
+            tokio::spawn(serve_one(stream, limits, move |mut request| {
+                request.extensions_mut().insert(slot.clone());
+                handle(request)
+            }));
         } else if let Ok(permit) = refused.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 if stream.write_all(BUSY).await.is_ok() {
@@ -67,15 +65,19 @@ where
     }
 }
 
-async fn connection<H, F>(http: http1::Builder, stream: Stream, slot: Slot, handle: H)
+pub async fn serve_one<H, F>(stream: Stream, limits: ServeLimits, handle: H)
 where
     H: Fn(Request<Body>) -> F,
     F: Future<Output = Response<Body>>,
 {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(limits.idle)
+        .max_header_size(limits.header_bytes)
+        // The date would come from the system clock, behind the seams' back.
+        .auto_date_header(false);
     let service = service_fn(move |request: Request<hyper::body::Incoming>| {
-        let mut request = request.map(body::boxed);
-        request.extensions_mut().insert(slot.clone());
-        let response = handle(request);
+        let response = handle(request.map(body::boxed));
         Box::pin(async { Ok::<_, Infallible>(response.await) })
     });
     let mut connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
@@ -84,6 +86,12 @@ where
     if let Some(parts) = connection.into_parts() {
         linger(parts.io.into_inner()).await;
     }
+}
+
+/// The connection of a `CONNECT`, once that has been answered with a success.
+pub fn take_over(request: &mut Request<Body>) -> impl Future<Output = io::Result<Stream>> + use<> {
+    let upgraded = hyper::upgrade::on(request);
+    async { Ok(Box::new(TokioIo::new(upgraded.await.map_err(io::Error::other)?)) as Stream) }
 }
 
 /// Closing with input unread resets the connection, and the peer may never see our refusal.

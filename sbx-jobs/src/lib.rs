@@ -13,4 +13,4 @@ mod service;
 
 pub use launcher::{Launched, Launcher, Running};
 pub use logs::Logs;
-pub use service::{JobsService, SERVE_LIMITS, Settings};
+pub use service::{JobsService, ProxyOrigin, SERVE_LIMITS, Settings};

@@ -15,7 +15,7 @@ use sbx_protocol::limits;
 use sbx_protocol::token::Token;
 
 use crate::job::JobRecord;
-use crate::{Launcher, Logs, api, proxy};
+use crate::{Launcher, api, proxy};
 
 const LIVE_JOBS: usize = 1024;
 const FINISHED_JOBS: usize = 256;
@@ -25,11 +25,20 @@ pub const SERVE_LIMITS: ServeLimits = ServeLimits {
     idle: limits::CONNECTION_IDLE,
 };
 
+/// Exposed ports are served at `<scheme>://<job>--<port>.<authority>`.
+#[derive(Clone)]
+pub struct ProxyOrigin {
+    pub scheme: &'static str,
+    pub authority: String,
+}
+
 pub struct Settings {
     /// A namespace that every caller may use, beside their own.
     pub organisation: Option<Account>,
-    /// Exposed ports are served at `http://<job>--<port>.<proxy_authority>`.
-    pub proxy_authority: String,
+    /// Unless a request carries another among its extensions.
+    pub proxy: ProxyOrigin,
+    /// Jobs on one page of a list.
+    pub page_size: usize,
     /// How long a create waits to answer `RUNNING` rather than `SCHEDULING`.
     pub create_wait: Duration,
 }
@@ -37,13 +46,19 @@ pub struct Settings {
 pub struct JobsService {
     pub(crate) settings: Settings,
     launcher: Arc<dyn Launcher>,
-    clock: Arc<dyn Clock>,
+    pub(crate) clock: Arc<dyn Clock>,
     random: Arc<dyn Random>,
     callers: Mutex<Vec<(Token, Account)>>,
     jobs: Mutex<BTreeMap<JobId, Arc<JobRecord>>>,
 }
 
 pub(crate) struct Refusal(pub StatusCode, pub String);
+
+impl Refusal {
+    pub fn into_response(self) -> Response<Body> {
+        body::json_response(self.0, json::to_vec(&ErrorBody { error: self.1 }))
+    }
+}
 
 impl From<Invalid> for Refusal {
     fn from(error: Invalid) -> Self {
@@ -89,9 +104,7 @@ impl JobsService {
             }
             (Some(caller), None) => api::route(&self, &caller, request).await,
         };
-        outcome.unwrap_or_else(|Refusal(status, error)| {
-            body::json_response(status, json::to_vec(&ErrorBody { error }))
-        })
+        outcome.unwrap_or_else(Refusal::into_response)
     }
 
     pub(crate) fn caller(&self, request: &Request<Body>) -> Option<Account> {
@@ -131,23 +144,21 @@ impl JobsService {
         }
 
         let id = JobId::from_random(self.random.bytes());
-        let proxy_authority = &self.settings.proxy_authority;
+
         // Times are reported in milliseconds. Clients rank hosts by them, so no two may tie.
         let after_the_last =
             jobs.values().map(|job| job.created.created_at.0 + Duration::from_millis(1)).max();
-        let url =
-            |port: &u16| format!("http://{}.{proxy_authority}", jobs::exposed_label(&id, *port));
-        let expose_urls = spec.expose.ports.iter().map(url).collect();
+
         let created = Job {
             id: id.clone(),
             owner: owner.clone(),
             initiator: Some(Initiator { kind: caller.kind.clone(), id: caller.id.clone() }),
-            status: Status { stage: Stage::Scheduling, message: None, expose_urls },
+            status: Status { stage: Stage::Scheduling, message: None, expose_urls: Vec::new() },
             created_at: Timestamp(after_the_last.into_iter().fold(self.clock.now(), Ord::max)),
+            history: None,
             workload: spec.workload.clone(),
         };
-        let job =
-            JobRecord::start(created, spec, Logs::new(self.clock.clone()), self.launcher.clone());
+        let job = JobRecord::start(created, spec, self.clock.clone(), self.launcher.clone());
         jobs.insert(id, job.clone());
         Ok(job)
     }
@@ -164,8 +175,12 @@ impl JobsService {
 
     /// Every job that is remembered, newest first.
     pub fn jobs(&self) -> Vec<Job> {
-        let mut jobs: Vec<Job> = lock(&self.jobs).values().map(|job| job.describe()).collect();
-        jobs.sort_by_key(|job| std::cmp::Reverse(job.created_at));
+        self.records().iter().map(|job| job.describe(&self.settings.proxy)).collect()
+    }
+
+    pub(crate) fn records(&self) -> Vec<Arc<JobRecord>> {
+        let mut jobs: Vec<_> = lock(&self.jobs).values().cloned().collect();
+        jobs.sort_by_key(|job| std::cmp::Reverse(job.created.created_at));
         jobs
     }
 

@@ -15,8 +15,10 @@ pub mod label {
 }
 
 pub mod var {
+    pub const ALLOW_UNVERIFIED_SERVER: &str = "SBX_ALLOW_UNVERIFIED_SERVER";
     pub const BIND: &str = "SBX_BIND";
     pub const CAPACITY: &str = "SBX_CAPACITY";
+    pub const HF_TOKEN: &str = "HF_TOKEN";
     pub const HOST_MODE: &str = "SBX_HOST_MODE";
     pub const IDLE_TIMEOUT: &str = "SBX_IDLE_TIMEOUT";
     /// Set by the Jobs service.
@@ -27,7 +29,14 @@ pub mod var {
     pub const MIN_LANDLOCK_ABI: &str = "SBX_MIN_LANDLOCK_ABI";
     pub const NETWORK: &str = "SBX_NETWORK";
     pub const PORT: &str = "SBX_PORT";
+    pub const SERVER_MOUNT: &str = "SBX_SERVER_MOUNT";
+    pub const SERVER_SHA256: &str = "SBX_SERVER_SHA256";
+    pub const SERVER_URL: &str = "SBX_SERVER_URL";
     pub const TOKEN: &str = "SBX_TOKEN";
+
+    /// What the bootstrap reads, and keeps from the server.
+    pub const OF_THE_BOOTSTRAP: [&str; 4] =
+        [ALLOW_UNVERIFIED_SERVER, SERVER_MOUNT, SERVER_SHA256, SERVER_URL];
 }
 
 /// The name that the server is started under.

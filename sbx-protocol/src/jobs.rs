@@ -10,6 +10,7 @@ use crate::env::{self, Env};
 use crate::ids::{JobId, is_label_text};
 use crate::json::Invalid;
 use crate::limits;
+use crate::volume::Volume;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -34,17 +35,56 @@ pub const SCHEDULING_TIMEOUT_SECS: std::ops::RangeInclusive<u64> = 5..=86_400;
 /// The namespace that stands for the caller's own.
 pub const OWN_NAMESPACE: &str = "me";
 
+/// An image whose name begins with one of these is a Space's.
+const SPACE_PREFIXES: [&str; 2] = ["hf.co/spaces/", "huggingface.co/spaces/"];
+
+fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    json: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(json).map(Option::unwrap_or_default)
+}
+
 /// What a job runs: the part of a spec that the API reports back.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Workload {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub docker_image: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub space_id: Option<String>,
+    #[serde(deserialize_with = "or_default")]
     pub command: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
     pub arguments: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
     pub flavor: String,
     #[serde(deserialize_with = "env::deserialize")]
     pub environment: Env,
+    #[serde(deserialize_with = "or_default")]
     pub labels: Labels,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
+    /// A job that is still being scheduled by then fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduling_timeout_seconds: Option<u64>,
+}
+
+impl Workload {
+    pub fn image(&self) -> Option<String> {
+        let space = || Some(format!("{}{}", SPACE_PREFIXES[0], self.space_id.as_ref()?));
+        self.docker_image.clone().or_else(space)
+    }
+
+    pub fn set_image(&mut self, image: &str) {
+        self.space_id = space_of(image).map(Into::into);
+        self.docker_image = self.space_id.is_none().then(|| image.into());
+    }
+}
+
+/// The Space that `image` names, if it names one.
+pub fn space_of(image: &str) -> Option<&str> {
+    let image = image.strip_prefix("https://").unwrap_or(image);
+    SPACE_PREFIXES.iter().find_map(|prefix| image.strip_prefix(prefix))
 }
 
 /// No `Debug`: it holds secrets.
@@ -57,12 +97,10 @@ pub struct JobSpec {
     pub secrets: Env,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<u64>,
-    /// A job that is still being scheduled by then fails.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub scheduling_timeout_seconds: Option<u64>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub volumes: Vec<Volume>,
     pub expose: Expose,
+    /// What else was asked for, such as `ssh`.
+    #[serde(flatten)]
+    pub others: BTreeMap<String, serde_json::Value>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -72,15 +110,23 @@ pub struct Expose {
     pub ports_public: Vec<u16>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Volume {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub source: String,
-    pub mount_path: String,
-    #[serde(default)]
-    pub read_only: bool,
+pub struct Durations {
+    pub scheduling_secs: u64,
+    /// Absent until it has been scheduled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running_secs: Option<u64>,
+    pub total_secs: u64,
+}
+
+/// What the stock client shows of a job's past. Ours does not read it.
+#[derive(Debug, Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct History {
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    pub durations: Durations,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -91,6 +137,8 @@ pub struct Job {
     pub initiator: Option<Initiator>,
     pub status: Status,
     pub created_at: Timestamp,
+    #[serde(flatten, skip_deserializing)]
+    pub history: Option<History>,
     #[serde(flatten)]
     pub workload: Workload,
 }
@@ -127,7 +175,7 @@ pub struct Initiator {
 pub struct Status {
     pub stage: Stage,
     pub message: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub expose_urls: Vec<String>,
 }
 
@@ -140,11 +188,14 @@ pub enum Stage {
     Canceled,
     Error,
     Deleted,
+    /// One that the service has gained since.
+    #[serde(other)]
+    Unknown,
 }
 
 impl Stage {
     pub fn is_terminal(self) -> bool {
-        !matches!(self, Self::Scheduling | Self::Running)
+        !matches!(self, Self::Scheduling | Self::Running | Self::Unknown)
     }
 }
 
@@ -164,6 +215,12 @@ pub struct LogLine {
 /// RFC 3339 ending in `Z`, the only form that the stock client reads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub SystemTime);
+
+impl Timestamp {
+    pub fn as_millis(self) -> u128 {
+        self.0.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis()
+    }
+}
 
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {

@@ -3,6 +3,7 @@
 //! Nothing here does I/O. `docs/protocol.md` describes the routes that carry these types.
 #![forbid(unsafe_code)]
 
+pub mod bootstrap;
 pub mod env;
 pub mod event;
 pub mod exec;
@@ -19,6 +20,7 @@ pub mod os_text;
 pub mod pool;
 pub mod query;
 pub mod token;
+pub mod volume;
 
 /// The version of the Hugging Face sandbox protocol that sbx speaks.
 pub const PROTOCOL: u32 = 3;

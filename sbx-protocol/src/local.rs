@@ -21,3 +21,27 @@ pub struct Address {
     pub endpoint: String,
     pub token: Token,
 }
+
+/// `POST` a [`GatewayRequest`] here for a [`Gateway`]. The backend then stays up until stopped.
+pub const GATEWAY_PATH: &str = "/local/gateway";
+/// The gateway serves exposed ports at `https://<job>--<port>.<this>`.
+pub const JOB_DOMAIN: &str = "jobs.sbx.test";
+/// Holds the files of root certificates that trust the gateway.
+pub const ROOTS_DIR: &str = "roots";
+
+/// The proxy that the caller used so far, through which its other traffic is to go on.
+#[derive(Default, Serialize, Deserialize)]
+pub struct GatewayRequest {
+    pub https_proxy: String,
+    pub no_proxy: String,
+}
+
+/// The backend's door for programs that expect the real service.
+#[derive(Serialize, Deserialize)]
+pub struct Gateway {
+    pub endpoint: String,
+    pub token: Token,
+    /// A URL with a password.
+    pub https_proxy: Token,
+    pub authority_pem: String,
+}

@@ -23,6 +23,8 @@ pub struct Plan {
     pub storm_ms: u64,
     pub per_host: u32,
     pub max_hosts: Option<u32>,
+    /// Jobs on one page of a list, if lists are to have several.
+    pub page_size: Option<usize>,
     pub steps: Vec<Step>,
     /// With the millisecond at which each is injected.
     pub faults: Vec<(u64, Fault)>,
@@ -102,6 +104,7 @@ impl Plan {
             storm_ms,
             per_host: rng.random_range(2..=16),
             max_hosts,
+            page_size: rng.random_bool(0.2).then(|| rng.random_range(1..=3)),
             steps,
             faults,
         }

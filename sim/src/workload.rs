@@ -32,6 +32,7 @@ impl Plan {
         let timing = Timing {
             patience: millis(1500),
             retry_for: millis(4000),
+            retry_unreached_for: millis(4000),
             longest_backoff: millis(400),
             list_lag: millis(1200),
             boot_grace: millis(300),
@@ -42,9 +43,11 @@ impl Plan {
             scheduling: millis(300),
             latency: millis(1)..=millis(120),
             tick: millis(self.tick_ms),
+            page_size: self.page_size.unwrap_or(100),
         });
         let job = JobOptions {
             idle_timeout: Some(HOST_IDLE),
+            scheduling_timeout: START_TIMEOUT,
             start_timeout: START_TIMEOUT,
             ..JobOptions::default()
         };

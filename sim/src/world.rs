@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use sbx_client::{Client, Timing};
 use sbx_io::lock;
-use sbx_jobs::{JobsService, Settings};
+use sbx_jobs::{JobsService, ProxyOrigin, Settings};
 use sbx_protocol::jobs::Job;
 use tokio::sync::mpsc;
 
@@ -25,6 +25,8 @@ pub struct Setup {
     pub latency: std::ops::RangeInclusive<Duration>,
     /// Each hop takes at least this long.
     pub tick: Duration,
+    /// Jobs on one page of a list.
+    pub page_size: usize,
 }
 
 impl Setup {
@@ -37,6 +39,7 @@ impl Setup {
             scheduling: Duration::from_millis(5800),
             latency: one_way..=one_way,
             tick,
+            page_size: 100,
         }
     }
 }
@@ -65,7 +68,8 @@ impl World {
         let scene = Scene::new(setup.seed, setup.timing, faults);
         let settings = Settings {
             organisation: Some(account(ORGANISATION)),
-            proxy_authority: "jobs.test".into(),
+            proxy: ProxyOrigin { scheme: "http", authority: "jobs.test".into() },
+            page_size: setup.page_size,
             create_wait: Duration::ZERO,
         };
         let launcher = Arc::new(SimLauncher { scene: scene.clone(), scheduling: setup.scheduling });

@@ -424,9 +424,9 @@ fn a_label_finds_an_abandoned_sandbox_and_its_lifetime_ends_it() {
 #[test]
 fn hosts_that_fail_to_schedule_are_replaced_and_then_reported() {
     scenario("scheduling", async |client, scene| {
-        let pool =
-            SandboxPool::create(&client, PoolOptions { per_host: 1, ..Default::default() }, 0)
-                .await?;
+        let mut options = PoolOptions { per_host: 1, ..Default::default() };
+        options.job.scheduling_timeout = secs(120);
+        let pool = SandboxPool::create(&client, options, 0).await?;
         scene.inject(Fault::SlowScheduling { ms: 500_000 });
         pool.sandbox(any()).await?;
         (0..3).for_each(|_| scene.inject(Fault::FailedScheduling));

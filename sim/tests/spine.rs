@@ -8,6 +8,8 @@ use sbx_client::{
     SandboxPool,
 };
 use sbx_protocol::jobs::Stage;
+use sbx_sim::faults::Fault;
+use sbx_sim::trace::Event;
 use sbx_sim::{Setup, SimStore, World, contract};
 use tokio::time::sleep;
 
@@ -102,16 +104,38 @@ fn a_burst_overflows_to_new_hosts_up_to_the_limit() -> turmoil::Result {
 }
 
 #[test]
-fn a_job_that_is_too_slow_to_start_is_cancelled() -> turmoil::Result {
+fn the_start_timeout_does_not_run_while_a_job_waits_for_hardware() -> turmoil::Result {
+    let mut world = world(6);
+    world.client("client", async |client, scene| {
+        scene.inject(Fault::SlowScheduling { ms: 300_000 });
+        let mut options = SandboxOptions::default();
+        options.job.start_timeout = Duration::from_secs(2);
+        Ok(Sandbox::create(&client, options).await?.kill().await?)
+    });
+    world.run()?;
+    // A free account has 1000 calls in these five minutes, for all of its jobs.
+    let is_api_call = |event: &Event| matches!(event, Event::Sent(sent) if sent.job.is_none());
+    assert!(world.trace().events().filter(|(_, event)| is_api_call(event)).count() < 40);
+    Ok(())
+}
+
+#[test]
+fn a_job_that_gets_no_hardware_in_time_or_is_abandoned_does_not_stay() -> turmoil::Result {
     let mut world = world(6);
     world.client("client", async |client, _| {
         let mut options = SandboxOptions::default();
-        options.job.start_timeout = Duration::from_secs(2);
-        assert!(matches!(Sandbox::create(&client, options).await, Err(Error::StartFailed { .. })));
+        options.job.scheduling_timeout = Duration::from_secs(5);
+        let late = Sandbox::create(&client, options).await;
+        assert!(
+            matches!(late, Err(Error::StartFailed { reason, .. }) if reason == "Scheduling timeout")
+        );
+        let patience = tokio::time::sleep(Duration::from_secs(2));
+        let abandoned = Sandbox::create_unless(&client, SandboxOptions::default(), patience).await;
+        assert!(matches!(abandoned, Err(Error::StartFailed { .. })));
         Ok(())
     });
     world.run()?;
-    assert_eq!(stages(&world), [Stage::Canceled]);
+    assert_eq!(stages(&world), [Stage::Canceled, Stage::Error]);
     Ok(())
 }
 

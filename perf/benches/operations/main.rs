@@ -7,7 +7,7 @@ mod wire;
 use std::time::Duration;
 
 use bytes::Bytes;
-use criterion::Criterion;
+use criterion::{BatchSize, Criterion};
 use serde_json::json;
 
 use crate::wire::Target;
@@ -106,6 +106,16 @@ fn main() {
         .warm_up_time(Duration::from_millis(500))
         .measurement_time(Duration::from_secs(2))
         .configure_from_args();
+    for (mode, host_mode) in [("dedicated", "0"), ("pooled", "1")] {
+        let until_healthy = |()| {
+            let server = Target::launch(host_mode, "");
+            server.send("GET", "/health", "");
+            server
+        };
+        criterion.bench_function(&format!("start until healthy/{mode}"), |b| {
+            b.iter_batched(|| (), until_healthy, BatchSize::PerIteration)
+        });
+    }
     let host = Target::busy_host(50);
     let pooled = host.create();
     floor::bench(&mut criterion, &pooled);

@@ -1,4 +1,4 @@
-//! The release build's server, over HTTP on loopback with one kept-alive connection.
+//! The shipped server, or that of `SBX_BENCH_SERVER`, over HTTP on loopback with one kept-alive connection.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -51,14 +51,13 @@ pub struct Target {
 }
 
 impl Target {
-    fn launch(host_mode: &str, prefix: &str) -> Self {
+    pub fn launch(host_mode: &str, prefix: &str) -> Self {
         assert!(
             std::process::id() < 1000,
             "run this with `just bench`, which contains the servers"
         );
-        // This bench is target/release/deps/operations-<hash>.
-        let program =
-            std::env::current_exe().unwrap().parent().unwrap().with_file_name("sbx-server");
+        let shipped = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/static/sbx-server");
+        let program = std::env::var_os("SBX_BENCH_SERVER").unwrap_or(shipped.into());
         std::fs::create_dir_all("/sbx/work").unwrap();
         let mut process = Command::new(program)
             .env_clear()

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use sbx_client::{Files, Kind, Mode, SandboxId};
+use sbx_client::{Files, Kind, Mode};
 use sbx_io::Doing;
 use serde_json::json;
 use tokio::fs::File;
@@ -16,13 +16,19 @@ use super::Context;
 use super::foreground::unbuffered;
 use crate::error::Error;
 use crate::signals::Signals;
+use crate::values::SandboxName;
 
 const STDIO: &str = "-";
 
 /// `ID:PATH`. A local name with a colon is written `./a:b`.
-fn in_sandbox(arg: &OsStr) -> Option<(SandboxId, &Path)> {
+fn in_sandbox(arg: &OsStr) -> Option<(SandboxName, &Path)> {
     let colon = arg.as_bytes().iter().position(|byte| *byte == b':')?;
-    let id = std::str::from_utf8(&arg.as_bytes()[..colon]).ok()?.parse().ok()?;
+    let id: SandboxName = std::str::from_utf8(&arg.as_bytes()[..colon]).ok()?.parse().ok()?;
+    // `dir/a:b` is a local name too.
+    let job = id.id.job.as_str();
+    if id.namespace.is_some() && !(job.len() == 24 && job.bytes().all(|b| b.is_ascii_hexdigit())) {
+        return None;
+    }
     let path = Path::new(OsStr::from_bytes(&arg.as_bytes()[colon + 1..]));
     Some((id, if path.as_os_str().is_empty() { Path::new(".") } else { path }))
 }

@@ -1,12 +1,14 @@
 //! `doctor`: tries what it can, and says how to get what is missing.
 
 use sbx_client::{
-    Client, Command, MemberOptions, PoolOptions, Sandbox, SandboxOptions, SandboxPool,
+    Client, Command, LocalBackend, MemberOptions, PoolOptions, Sandbox, SandboxOptions,
+    SandboxPool, ServerBinary,
 };
 use sbx_jobs::local::{IdMap, machine_is_online};
 use serde_json::json;
 
 use super::Context;
+use crate::args::Backend;
 use crate::error::Error;
 
 const NEEDED_ABI: u32 = 6;
@@ -19,7 +21,10 @@ type Finding = Result<String, String>;
 
 /// Fails only if no sandbox can run at all.
 pub async fn examine(context: &Context) -> Result<u8, Error> {
-    let client = context.client()?;
+    if context.backend == Backend::Hf {
+        return examine_hub(context).await;
+    }
+    let client = context.client().await?;
     let dedicated = try_dedicated(&client).await;
     let network = match &dedicated {
         _ if !machine_is_online() => Err("this machine has no default route".into()),
@@ -30,18 +35,39 @@ pub async fn examine(context: &Context) -> Result<u8, Error> {
     let code = u8::from(dedicated.is_err());
     let dedicated = dedicated.map_err(|error| format!("{error}; {NAMESPACE_ADVICE}"));
     let findings: [(&str, Finding); 5] = [
-        ("backend", Ok(format!("local, with its state in {}", context.backend.home().display()))),
+        (
+            "backend",
+            Ok(format!("local, with its state in {}", LocalBackend::from_env()?.home().display())),
+        ),
         ("dedicated", dedicated.map(|_| "a command ran in one".into())),
         ("network", network),
         ("landlock", landlock()),
         ("pools", pools(&client).await),
     ];
+    show(context, findings)?;
+    Ok(code)
+}
+
+/// Starts no job, as that would be billed.
+async fn examine_hub(context: &Context) -> Result<u8, Error> {
+    let pools = async { Ok::<_, Error>(SandboxPool::list(&context.client().await?).await?) }.await;
+    let server = match ServerBinary::from_env() {
+        Ok(Some(ServerBinary::Published { url, .. })) => Ok(url),
+        Ok(_) => Err(sbx_client::Error::NoServer.to_string()),
+        Err(error) => Err(error.to_string()),
+    };
+    let code = u8::from(pools.is_err());
+    let api = pools.map(|_| "it accepts your token".into()).map_err(|error| error.to_string());
+    show(context, [("jobs-api", api), ("server", server)])?;
+    Ok(code)
+}
+
+fn show<const N: usize>(context: &Context, findings: [(&str, Finding); N]) -> std::io::Result<()> {
     let rows = findings.into_iter().map(|(check, finding)| {
         let status = if finding.is_ok() { "ok" } else { "missing" };
         [json!(check), json!(status), json!(finding.unwrap_or_else(|advice| advice))]
     });
-    context.format.table(["check", "status", "detail"], rows.collect())?;
-    Ok(code)
+    context.format.table(["check", "status", "detail"], rows.collect())
 }
 
 /// Returns what the sandbox lacks.

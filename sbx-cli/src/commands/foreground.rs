@@ -3,18 +3,24 @@
 use std::convert::Infallible;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use bytes::BytesMut;
+use sbx_client::Error::MissingFeature;
 use sbx_client::{Command, Execution, Exit, Output, OutputEvent, Process, Sandbox};
 use sbx_io::Doing;
+use sbx_protocol::health::feature;
 use serde_json::json;
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::args::Foreground;
 use crate::error::{Error, FAILURE_OF_SBX, TIMED_OUT, signal_code};
-use crate::report::{Format, Record};
+use crate::report::{self, Format, Record};
 use crate::signals::Signals;
+
+/// Half of what an exec body holds, which leaves room for escapes.
+const WHOLE_INPUT_BYTES: usize = 8 * 1024 * 1024;
 
 /// Returns the exit code. On an error, the command has been killed.
 pub async fn run(
@@ -23,15 +29,18 @@ pub async fn run(
     signals: &mut Signals,
     format: Format,
 ) -> Result<u8, Error> {
-    // One that came while the sandbox was being made.
+    // One that came while the sandbox was being found.
     signals.interrupt(async { Ok(()) }).await?;
     let has_input = !args.no_stdin && stdin_is_worth_reading();
     let command = Command::from(args.command);
+    if !sandbox.has_feature(feature::STDIN) {
+        return signals.interrupt(run_in_plain_protocol(sandbox, command, has_input, format)).await;
+    }
     let execution = sandbox.start(if has_input { command.open_stdin() } else { command }).await?;
     let process = execution.process()?;
     let outcome = tokio::select! {
         biased;
-        exit = show_output(execution, format) => exit.map(exit_code),
+        exit = show_output(execution, format, |_| ()) => exit.map(exit_code),
         Err(error) = send_input(&process), if has_input => Err(error),
         Err(error) = pass_on_signals(&process, signals) => Err(error),
     };
@@ -39,6 +48,41 @@ pub async fn run(
         let _ = signals.interrupt(async { Ok(process.kill().await?) }).await;
     }
     outcome
+}
+
+/// The official server takes all input at once, carries only text, and cannot signal a command.
+async fn run_in_plain_protocol(
+    sandbox: &Sandbox,
+    mut command: Command,
+    has_input: bool,
+    format: Format,
+) -> Result<u8, Error> {
+    if has_input && !io::stdin().is_terminal() {
+        command = command.stdin(whole_input().await?);
+    }
+    let mut may_be_damaged = false;
+    let watch = |text: &[u8]| may_be_damaged |= String::from_utf8_lossy(text).contains('\u{FFFD}');
+    let exit = show_output(sandbox.start(command).await?, format, watch).await?;
+    if may_be_damaged {
+        report::note(format_args!("the output may be damaged: {}", MissingFeature(feature::BYTES)));
+    }
+    Ok(exit_code(exit))
+}
+
+async fn whole_input() -> Result<String, Error> {
+    let (mut input, lack) = (Vec::new(), MissingFeature(feature::STDIN));
+    let mut stdin = unbuffered(io::stdin())?.take(WHOLE_INPUT_BYTES as u64 + 1);
+    let remind = async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        report::note(format_args!("waiting for the end of stdin, as {lack}; -n skips it"));
+        std::future::pending().await
+    };
+    tokio::select! {
+        read = stdin.read_to_end(&mut input) => drop(read.doing("reading stdin")?),
+        () = remind => {}
+    }
+    let text = String::from_utf8(input).ok().filter(|text| text.len() <= WHOLE_INPUT_BYTES);
+    text.ok_or_else(|| Error::Refused(format!("stdin must be at most 8 MiB of UTF-8, as {lack}")))
 }
 
 fn exit_code(exit: Exit) -> u8 {
@@ -78,7 +122,11 @@ pub fn output_record(Output { stdout, stderr, exit }: &Output) -> Record {
     ]
 }
 
-async fn show_output(mut execution: Execution, format: Format) -> Result<Exit, Error> {
+async fn show_output(
+    mut execution: Execution,
+    format: Format,
+    mut watch: impl FnMut(&[u8]),
+) -> Result<Exit, Error> {
     if format == Format::Json {
         let output = execution.collect().await?;
         format.result(output_record(&output), "")?;
@@ -91,6 +139,7 @@ async fn show_output(mut execution: Execution, format: Format) -> Result<Exit, E
             OutputEvent::Stderr(bytes) => (&mut stderr, bytes),
             OutputEvent::Exit(exit) => return Ok(exit),
         };
+        watch(&bytes);
         async { stream.write_all(&bytes).await.and(stream.flush().await) }
             .await
             .doing("writing the output")?;

@@ -1,14 +1,19 @@
 //! What each command does.
 
+mod context;
 mod copy;
 mod doctor;
 mod foreground;
+mod local;
 mod map;
 mod pools;
 mod processes;
 mod sandboxes;
+mod shell_env;
 
-use sbx_client::{Client, LocalBackend, Sandbox, SandboxId};
+use sbx_client::LocalBackend;
+
+use self::context::Context;
 
 use crate::args::{Action, Cli, LocalAction, PoolAction, ProcessAction};
 use crate::error::Error;
@@ -17,9 +22,8 @@ use crate::signals::Signals;
 
 /// Returns the exit code.
 pub fn dispatch(cli: Cli) -> Result<u8, Error> {
-    let backend = LocalBackend::from_env()?;
     if let Action::Local(LocalAction::Serve { idle_timeout }) = cli.action {
-        sbx_jobs::local::serve(backend.home(), idle_timeout)?;
+        sbx_jobs::local::serve(LocalBackend::from_env()?.home(), idle_timeout)?;
         return Ok(0);
     }
     let format = match (cli.json, cli.quiet) {
@@ -28,7 +32,12 @@ pub fn dispatch(cli: Cli) -> Result<u8, Error> {
         _ => Format::Human,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(perform(&Context { backend, format }, cli.action));
+    let context = Context {
+        backend: cli.backend,
+        namespace: cli.namespace.filter(|name| !name.is_empty()),
+        format,
+    };
+    let outcome = runtime.block_on(perform(&context, cli.action));
     // A read of stdin may never return.
     runtime.shutdown_background();
     outcome
@@ -63,42 +72,8 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
         Action::Pool(PoolAction::Delete { pool, yes }) => {
             pools::delete(context, &pool, yes).await?
         }
-        Action::Local(_) => {
-            let stopped = context.backend.stop().await?;
-            let sentence = if stopped {
-                "Stopped the local backend"
-            } else {
-                "The local backend is not running"
-            };
-            context.format.result(vec![("stopped", stopped.into())], sentence)?;
-        }
+        Action::Local(LocalAction::Env { unset }) => local::env(context.format, unset).await?,
+        Action::Local(_) => local::stop(context.format).await?,
     }
     Ok(0)
-}
-
-struct Context {
-    backend: LocalBackend,
-    format: Format,
-}
-
-impl Context {
-    /// Starts the backend if need be.
-    fn client(&self) -> Result<Client, Error> {
-        Ok(self.backend.start(std::env::current_exe()?)?)
-    }
-
-    /// Without a backend there is nothing to find, so none is started.
-    async fn sandbox(&self, id: &SandboxId) -> Result<Sandbox, Error> {
-        let client =
-            self.backend.connect()?.ok_or_else(|| sbx_client::Error::SandboxGone(id.clone()))?;
-        Ok(Sandbox::connect(&client, id).await?)
-    }
-}
-
-fn say_that_no_image_is_pulled(image: Option<&String>) {
-    if let Some(image) = image {
-        crate::report::note(format_args!(
-            "no image is pulled; this machine's own system stands in for {image}"
-        ));
-    }
 }

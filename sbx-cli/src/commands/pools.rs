@@ -2,29 +2,46 @@
 
 use std::time::Instant;
 
+use sbx_client::Error::{OutcomeUnknown, StartFailed};
 use sbx_client::{PoolId, PoolInfo, PoolOptions, SandboxPool};
 use serde_json::json;
 
-use super::{Context, say_that_no_image_is_pulled};
+use super::Context;
 use crate::args::NewPool;
 use crate::error::Error;
 use crate::report;
+use crate::signals::Signals;
 
 pub async fn connect(context: &Context, id: &PoolId) -> Result<SandboxPool, Error> {
     let client =
-        context.backend.connect()?.ok_or_else(|| sbx_client::Error::PoolGone(id.clone()))?;
+        context.running_client().await?.ok_or_else(|| sbx_client::Error::PoolGone(id.clone()))?;
     Ok(SandboxPool::connect(&client, id).await?)
 }
 
 pub async fn create(context: &Context, args: NewPool) -> Result<(), Error> {
     let began = Instant::now();
-    say_that_no_image_is_pulled(args.image.as_ref());
-    let options = PoolOptions {
-        job: args.job.options(args.image),
-        per_host: args.per_host,
-        max_hosts: args.max_hosts,
-    };
-    let pool = SandboxPool::create(&context.client()?, options, args.warm).await?;
+    let job = args.job.options(args.image.clone());
+    context.check_job(args.image.as_ref(), &job)?;
+    let options = PoolOptions { job, per_host: args.per_host, max_hosts: args.max_hosts };
+    if args.max_hosts.is_some_and(|most| most < args.warm) {
+        return Err(Error::Refused(format!("max_hosts is below the {} to start with", args.warm)));
+    }
+    let pool = SandboxPool::create(&context.client().await?, options, 0).await?;
+    let mut signals = Signals::catch()?;
+    let warmed = signals.interrupt(async { Ok(pool.warm(args.warm).await?) }).await;
+    // Nobody else knows this pool yet, so its hosts can simply be cancelled.
+    if let Err(error) = warmed {
+        let may_have_hosts = matches!(
+            error,
+            Error::Interrupted(_) | Error::Client(StartFailed { .. } | OutcomeUnknown(_))
+        );
+        if may_have_hosts
+            && let Err(error) = signals.interrupt(async { Ok(pool.delete().await?) }).await
+        {
+            report::note(format_args!("{} may be left until it idles out: {error}", pool.id()));
+        }
+        return Err(error);
+    }
     pool.notice().into_iter().for_each(report::note);
     let PoolInfo { id, options, hosts } = pool.info().await?;
     let record = vec![
@@ -38,7 +55,7 @@ pub async fn create(context: &Context, args: NewPool) -> Result<(), Error> {
 }
 
 pub async fn list(context: &Context) -> Result<(), Error> {
-    let pools = match context.backend.connect()? {
+    let pools = match context.running_client().await? {
         Some(client) => SandboxPool::list(&client).await?,
         None => Vec::new(),
     };

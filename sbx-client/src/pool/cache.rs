@@ -42,6 +42,7 @@ pub struct Entry {
     confirmed_ms: u64,
     image: String,
     flavor: String,
+    capacity: u32,
     is_own: bool,
     seemed_full: bool,
     notice: Option<String>,
@@ -133,7 +134,7 @@ impl Pool {
         let mut tokens = self.client.all_tokens().into_iter().map(|token| token.for_job(&nonce));
         let token = tokens.find(|token| token_digest(token) == entry.token_digest)?;
         let greeting = Greeting { token, features: Arc::from(entry.features), boot: entry.boot };
-        let server = Server::new(&self.client, job, &url, nonce, notice, greeting);
+        let server = Server::new(&self.client, job, &url, nonce, notice, entry.capacity, greeting);
         lock(&server.usage).free = if entry.seemed_full { 0 } else { u32::MAX };
         Some(Host {
             server,
@@ -161,6 +162,7 @@ impl Pool {
                 confirmed_ms: host.confirmed_ms,
                 image: host.image.clone(),
                 flavor: host.flavor.clone(),
+                capacity: server.capacity,
                 is_own: host.is_own,
                 seemed_full: host.free() == 0,
                 notice: server.notice.clone(),

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
 use sbx_io::lock;
+use sbx_protocol::health::feature;
 use sbx_protocol::ids::JobId;
 use sbx_protocol::pool::MemberToken;
 
@@ -30,7 +31,10 @@ impl Pool {
         let Ok(options) = self.options() else { return };
         if options.max_hosts.is_none() && self.demand.load(Ordering::Relaxed) == 0 {
             let is_unused = |host: &&Arc<Server>| {
-                lock(&self.hosts).get(&host.job).is_some_and(|host| host.free() >= options.per_host)
+                host.has(feature::RETIRE)
+                    && lock(&self.hosts)
+                        .get(&host.job)
+                        .is_some_and(|host| host.free() >= options.per_host)
             };
             let releases: Vec<_> =
                 booted.iter().filter(is_unused).map(|host| self.release(host, true)).collect();

@@ -59,7 +59,7 @@ impl Pool {
             server.clone(),
             &job,
             true,
-            Instant::now() + options.job.start_timeout,
+            Instant::now() + options.job.patience_with_a_host(),
         ));
         Ok(server)
     }
@@ -67,8 +67,10 @@ impl Pool {
     /// Waits for every pending host, but only for `grace` once the first has answered. Also
     /// returns why one that this handle started has failed.
     pub(super) async fn await_pending(&self, grace: Option<Duration>) -> (Answers, Option<Error>) {
+        let once_running =
+            self.options().map_or(Duration::ZERO, |options| options.job.start_timeout);
         let wait = |host: &Host| match host.state {
-            State::Pending(until) => Some(wait_for(host.clone(), until)),
+            State::Pending(until) => Some(wait_for(host.clone(), until, once_running)),
             _ => None,
         };
         let mut waits: FuturesUnordered<_> = lock(&self.hosts).iter().filter_map(wait).collect();
@@ -137,8 +139,12 @@ impl Pool {
     }
 }
 
-async fn wait_for(host: Host, until: Instant) -> (Host, Result<Option<Room>, Error>) {
-    let outcome =
-        host.server.wait_until_ready(until.saturating_duration_since(Instant::now())).await;
+async fn wait_for(
+    host: Host,
+    until: Instant,
+    once_running: Duration,
+) -> (Host, Result<Room, Error>) {
+    let timeout = until.saturating_duration_since(Instant::now());
+    let outcome = host.server.wait_for_start(timeout, once_running).await;
     (host, outcome)
 }

@@ -45,7 +45,7 @@ impl Host {
             confirmed_ms: server.client.seams.clock.now_ms(),
             server,
             created_at: job.created_at,
-            image: job.workload.docker_image.clone().unwrap_or_default(),
+            image: job.workload.image().unwrap_or_default(),
             flavor: job.workload.flavor.clone(),
             is_own,
             state: State::Pending(until),
@@ -106,16 +106,15 @@ impl Hosts {
         self.nonces.iter().any(|nonce| !self.iter().any(|host| host.server.nonce == *nonce))
     }
 
-    /// Notes what a host said of itself. A server that says nothing is assumed to have room.
-    pub fn heard(&mut self, job: &JobId, room: Option<Room>) {
-        if room.is_some_and(Room::is_spent) {
+    /// Notes what a host said of itself.
+    pub fn heard(&mut self, job: &JobId, room: Room) {
+        if room.is_spent() {
             return self.remove(job);
         }
         if let Some(host) = self.get(job) {
-            host.state =
-                if room.is_some_and(|room| room.retired) { State::Retired } else { State::Ready };
+            host.state = if room.retired { State::Retired } else { State::Ready };
             host.has_answered = true;
-            lock(&host.server.usage).free = room.map_or(u32::MAX, |room| room.free);
+            lock(&host.server.usage).free = room.free;
         }
     }
 

@@ -107,14 +107,18 @@ impl SandboxPool {
     }
 
     async fn warmed(self, count: u32) -> Result<Self, Error> {
-        let turn = self.0.turn.lock().await;
-        let warmed = self.0.warm(count).await;
-        drop(turn);
-        if let Err(error) = warmed {
+        if let Err(error) = self.warm(count).await {
             let _ = self.close().await;
             return Err(error);
         }
         Ok(self)
+    }
+
+    /// Starts hosts until `count` admit sandboxes, or `max_hosts` is reached.
+    pub async fn warm(&self, count: u32) -> Result<(), Error> {
+        let _turn = self.0.turn.lock().await;
+        self.0.check_open()?;
+        self.0.warm(count).await
     }
 
     /// Joins a running pool, from any machine; its options are read from its oldest host. With a
@@ -176,7 +180,7 @@ impl SandboxPool {
         count: u32,
         options: MemberOptions,
     ) -> Result<Vec<Sandbox>, Error> {
-        let (pool, request) = (&self.0, options.into_request(count)?);
+        let (pool, request) = (&self.0, options.into_request(&self.0.client, count)?);
         let _creating = pool.creating.read().await;
         pool.check_open()?;
         let mut order = Order::default();

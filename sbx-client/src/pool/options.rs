@@ -5,14 +5,14 @@ use std::time::Duration;
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::PoolId;
 use sbx_protocol::job_settings::{label, var};
-use sbx_protocol::jobs::{Job, JobSpec, Labels};
+use sbx_protocol::jobs::{Job, JobSpec, Labels, SCHEDULING_TIMEOUT_SECS};
 use sbx_protocol::limits;
 use sbx_protocol::pool::CreateRequest;
 use sbx_protocol::token::hex_digest;
 
 use crate::launch::whole_secs;
 use crate::sandbox::check_names;
-use crate::{Error, JobOptions};
+use crate::{Client, Error, JobOptions, ServerBinary};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct PoolOptions {
@@ -44,15 +44,22 @@ impl PoolOptions {
     }
 
     /// A pool has no record but its hosts.
-    pub(super) fn of_host(job: &Job) -> Self {
+    pub(crate) fn of_host(job: &Job) -> Self {
         let env = &job.workload.environment;
         let number =
             |name: &str| env.get(name).and_then(|text| text.parse::<u32>().ok()).filter(|n| *n > 0);
+        let default = JobOptions::default();
+        let scheduling = job
+            .workload
+            .scheduling_timeout_seconds
+            .map(|secs| secs.min(*SCHEDULING_TIMEOUT_SECS.end()));
         let job = JobOptions {
-            image: job.workload.docker_image.clone().unwrap_or_default(),
+            image: job.workload.image().unwrap_or_default(),
             flavor: job.workload.flavor.clone(),
             idle_timeout: number(var::IDLE_TIMEOUT).map(|secs| Duration::from_secs(secs.into())),
-            ..JobOptions::default()
+            scheduling_timeout: scheduling.map_or(default.scheduling_timeout, Duration::from_secs),
+            server: ServerBinary::of_job(&job.workload),
+            ..default
         };
         let per_host = number(var::CAPACITY).unwrap_or(limits::DEFAULT_CAPACITY);
         Self { job, per_host, max_hosts: number(var::MAX_HOSTS) }
@@ -75,6 +82,8 @@ impl PoolOptions {
 pub struct MemberOptions {
     pub env: Env,
     pub labels: Labels,
+    /// Gives the sandbox your Hugging Face token, as `HF_TOKEN`.
+    pub forward_hf_token: bool,
     /// `None`: it lives as long as its host.
     pub idle_timeout: Option<Duration>,
     /// It ends this long after it was made, busy or not.
@@ -90,6 +99,7 @@ impl Default for MemberOptions {
         Self {
             env: Env::new(),
             labels: Labels::new(),
+            forward_hf_token: false,
             idle_timeout: JobOptions::default().idle_timeout,
             max_lifetime: None,
             max_procs: None,
@@ -100,7 +110,14 @@ impl Default for MemberOptions {
 }
 
 impl MemberOptions {
-    pub(super) fn into_request(mut self, count: u32) -> Result<CreateRequest, Error> {
+    pub(super) fn into_request(
+        mut self,
+        client: &Client,
+        count: u32,
+    ) -> Result<CreateRequest, Error> {
+        if self.forward_hf_token {
+            self.env.insert(var::HF_TOKEN.into(), client.token_to_forward()?);
+        }
         check_names(self.labels.keys(), label::SANDBOX)?;
         self.labels.extend(self.key.map(|key| (label::KEY.into(), hex_digest(&[key.as_bytes()]))));
         let request = CreateRequest {

@@ -105,7 +105,7 @@ impl Pool {
                 };
             }
         };
-        if room.is_some_and(|room| room.retired) {
+        if let Some(room) = room.filter(|room| room.retired) {
             lock(&self.hosts).heard(&host.job, room);
         }
         let mut usage = lock(&host.usage);

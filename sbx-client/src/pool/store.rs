@@ -33,12 +33,7 @@ pub struct DirectoryStore(pub PathBuf);
 impl DirectoryStore {
     /// `$HF_HOME/sandbox/pools`, beside the stock client's cache.
     pub fn from_env() -> Option<Self> {
-        let var =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let cache = || var("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        Some(Self(
-            var("HF_HOME").or_else(|| Some(cache()?.join("huggingface")))?.join("sandbox/pools"),
-        ))
+        Some(Self(crate::environment::hf_home()?.join("sandbox/pools")))
     }
 
     /// Each token has a context, and the local backend has a new token each time that it starts.

@@ -24,7 +24,7 @@ use crate::server::Server;
 use crate::{Adoption, Error};
 
 /// Hosts that have just answered, and need not be asked again.
-pub type Answers = BTreeMap<JobId, Option<Room>>;
+pub type Answers = BTreeMap<JobId, Room>;
 
 impl Pool {
     /// The caller holds `self.turn`.
@@ -88,7 +88,8 @@ impl Pool {
             return Ok(false);
         }
         let options = hosts.options.get_or_insert_with(|| PoolOptions::of_host(job)).job.clone();
-        let host = Host::pending(server, job, is_own, Instant::now() + options.start_timeout);
+        let host =
+            Host::pending(server, job, is_own, Instant::now() + options.patience_with_a_host());
         if !has_shape(&options, &host.image, &host.flavor)
             || (self.client.adoption == Adoption::Never && !hosts.started(&host))
         {
@@ -138,7 +139,9 @@ impl Pool {
         host: &Arc<Server>,
         only_if_empty: bool,
     ) -> Result<bool, Error> {
-        host.require(feature::RETIRE)?;
+        if !host.has(feature::RETIRE) {
+            return self.cancel_if_empty(host).await;
+        }
         let call = host.call(Method::POST, &format!("/v1/host/retire?if_empty={only_if_empty}"));
         let room: Room = match call.repeated(Repeat::Harmless).parse().await {
             Err(Error::JobEnded(_)) => {
@@ -150,7 +153,7 @@ impl Pool {
         let started = {
             let mut hosts = lock(&self.hosts);
             if room.retired {
-                hosts.heard(&host.job, Some(room));
+                hosts.heard(&host.job, room);
             }
             hosts.nonces.contains(&host.nonce)
         };
@@ -159,6 +162,20 @@ impl Pool {
             self.client.cancel_job(&host.job).await?;
         }
         Ok(cancels)
+    }
+
+    /// The nearest thing to a retirement on the official server. A sandbox that someone makes
+    /// between the look and the cancel is lost.
+    async fn cancel_if_empty(&self, host: &Arc<Server>) -> Result<bool, Error> {
+        let started = lock(&self.hosts).nonces.contains(&host.nonce);
+        match host.greet(Repeat::Harmless).await {
+            Ok(room) if room.used > 0 || !started => return Ok(false),
+            Ok(_) => self.client.cancel_job(&host.job).await?,
+            Err(Error::JobEnded(_)) => {}
+            Err(error) => return Err(error),
+        }
+        lock(&self.hosts).remove(&host.job);
+        Ok(true)
     }
 
     /// Lists lag, so the hosts that racing clients started show only later. While the handle
@@ -172,11 +189,7 @@ impl Pool {
     }
 }
 
-async fn ask(
-    server: &Arc<Server>,
-    answer: Option<Option<Room>>,
-    wait: Duration,
-) -> Result<Option<Room>, Error> {
+async fn ask(server: &Arc<Server>, answer: Option<Room>, wait: Duration) -> Result<Room, Error> {
     match answer {
         Some(room) => Ok(room),
         None => server.wait_until_ready(wait).await,

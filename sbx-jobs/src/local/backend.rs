@@ -3,24 +3,30 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use sbx_io::{Body, Doing, Random, SystemClock, SystemRandom, body};
 use sbx_protocol::jobs::Account;
 use sbx_protocol::json;
-use sbx_protocol::local::{ADDRESS_FILE, Address, BACKEND_LOCK, CLIENTS_LOCK, STOP_PATH};
+use sbx_protocol::local::{
+    ADDRESS_FILE, Address, BACKEND_LOCK, CLIENTS_LOCK, GATEWAY_PATH, ROOTS_DIR, STOP_PATH,
+};
 use sbx_protocol::token::Token;
-use tokio::net::TcpListener;
+
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OnceCell};
 use tokio::time::{Instant, sleep};
 
+use super::gateway::Gateway;
 use super::{LocalLauncher, sys};
-use crate::service::SERVE_LIMITS;
-use crate::{JobsService, Settings};
+use crate::api::read_json;
+use crate::service::{Refusal, SERVE_LIMITS};
+use crate::{JobsService, ProxyOrigin, Settings};
+
+const LIST_PAGE: usize = 100;
 
 /// Runs the backend of `home`, an absolute path, until it has had no job and no client for
 /// `idle_timeout`. It closes stderr once it is ready. Call it before opening anything.
@@ -45,7 +51,8 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
         let token = Token::from_random(random.bytes());
         let settings = Settings {
             organisation: None,
-            proxy_authority: format!("localhost:{port}"),
+            proxy: ProxyOrigin { scheme: "http", authority: format!("localhost:{port}") },
+            page_size: LIST_PAGE,
             create_wait: Duration::from_secs(10),
         };
         let service = JobsService::new(settings, launcher, Arc::new(SystemClock), random);
@@ -53,38 +60,33 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
             token.clone(),
             Account { id: "local".into(), name: "local".into(), kind: "user".into() },
         );
-        let stop = Arc::new(Notify::new());
+        let backend = Arc::new(Backend {
+            service,
+            token: token.clone(),
+            stop: Notify::new(),
+            gateway: OnceCell::new(),
+            home: home.into(),
+        });
         let mut terminate = signal(SignalKind::terminate())?;
-        tokio::spawn(accept(listener, service.clone(), stop.clone()));
+        let served = backend.clone();
+        tokio::spawn(async move {
+            sbx_io::serve(&listener, SERVE_LIMITS, move |request| served.clone().handle(request))
+                .await
+        });
         publish(home, &Address { endpoint: format!("http://127.0.0.1:{port}"), token })?;
         rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
         tokio::select! {
-            () = stop.notified() => {}
+            () = backend.stop.notified() => {}
             _ = terminate.recv() => {}
-            () = until_idle(&service, &clients, idle_timeout) => {}
+            () = backend.until_idle(&clients, idle_timeout) => {}
         }
         let _ = std::fs::remove_file(home.join(ADDRESS_FILE));
-        service.cancel_all().await;
+        backend.service.cancel_all().await;
         io::Result::Ok(())
     })?;
     // In this order: the next client to get in must find no backend.
     drop((running, clients));
     Ok(())
-}
-
-async fn accept(listener: TcpListener, service: Arc<JobsService>, stop: Arc<Notify>) {
-    let handle = move |request: Request<Body>| {
-        let (service, stop) = (service.clone(), stop.clone());
-        async move {
-            let is_stop = request.method() == Method::POST && request.uri() == STOP_PATH;
-            if is_stop && service.caller(&request).is_some() {
-                stop.notify_one();
-                return Response::new(body::full(""));
-            }
-            service.handle(request).await
-        }
-    };
-    sbx_io::serve(&listener, SERVE_LIMITS, handle).await;
 }
 
 fn publish(home: &Path, address: &Address) -> io::Result<()> {
@@ -95,16 +97,58 @@ fn publish(home: &Path, address: &Address) -> io::Result<()> {
     Ok(())
 }
 
-/// Returns holding `clients`, so that none can arrive between the decision and the exit.
-async fn until_idle(service: &JobsService, clients: &File, timeout: Duration) {
-    let mut idle_since = Instant::now();
-    loop {
-        sleep(Duration::from_millis(500)).await;
-        if clients.try_lock().is_err() || service.has_live_jobs() {
-            idle_since = Instant::now();
-        } else if idle_since.elapsed() >= timeout {
-            return;
+struct Backend {
+    service: Arc<JobsService>,
+    token: Token,
+    home: PathBuf,
+    stop: Notify,
+    gateway: OnceCell<Arc<Gateway>>,
+}
+
+impl Backend {
+    async fn handle(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
+        let is_order = request.method() == Method::POST && self.service.caller(&request).is_some();
+        match request.uri().path() {
+            STOP_PATH if is_order => {
+                self.stop.notify_one();
+                Response::new(body::full(""))
+            }
+            GATEWAY_PATH if is_order => {
+                self.admit(request.into_body()).await.unwrap_or_else(Refusal::into_response)
+            }
+            _ => self.service.clone().handle(request).await,
         }
-        let _ = clients.unlock();
+    }
+
+    async fn admit(&self, request: Body) -> Result<Response<Body>, Refusal> {
+        let open = async || {
+            // They trust the authority of an earlier backend.
+            let _ = std::fs::remove_dir_all(self.home.join(ROOTS_DIR));
+            Gateway::open(self.service.clone(), self.token.clone())
+        };
+        let failed = |error| {
+            Refusal(StatusCode::INTERNAL_SERVER_ERROR, format!("opening the gateway: {error}"))
+        };
+        let gateway = self.gateway.get_or_try_init(open).await.map_err(failed)?;
+        let admitted = gateway.admit(&read_json(request).await?)?;
+        Ok(body::json_response(StatusCode::OK, json::to_vec(&admitted)))
+    }
+
+    /// Returns holding `clients`, so that none can arrive between the decision and the exit.
+    async fn until_idle(&self, clients: &File, timeout: Duration) {
+        let mut idle_since = Instant::now();
+        loop {
+            sleep(Duration::from_millis(500)).await;
+            // Some shell sends all its HTTPS traffic to a gateway, and cannot start us again.
+            if clients.try_lock().is_err()
+                || self.service.has_live_jobs()
+                || self.gateway.initialized()
+            {
+                idle_since = Instant::now();
+            } else if idle_since.elapsed() >= timeout {
+                return;
+            }
+            let _ = clients.unlock();
+        }
     }
 }

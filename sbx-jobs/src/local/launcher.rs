@@ -14,7 +14,7 @@ use sbx_io::{Dial, Doing, Stream};
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::JobId;
 use sbx_protocol::job_settings::{label, var};
-use sbx_protocol::jobs::JobSpec;
+use sbx_protocol::jobs::{JobSpec, Workload};
 use sbx_protocol::json::Invalid;
 
 use tokio::net::TcpSocket;
@@ -51,6 +51,7 @@ impl LocalLauncher {
     }
 
     fn plan(&self, id: &JobId, spec: JobSpec) -> Plan {
+        let is_sandbox = is_sandbox(&spec.workload);
         let JobSpec { workload, secrets, .. } = spec;
         let image_env = [
             ("PATH", SEARCH_PATH),
@@ -62,10 +63,14 @@ impl LocalLauncher {
         env.extend(workload.environment.into_iter().chain(secrets));
         env.insert(var::JOB_ID.into(), id.to_string());
         // A sandbox's command would fetch a server. Ours is at hand.
-        let is_sandbox = workload.labels.get(label::SANDBOX).is_some_and(|value| value == "1");
+        env.retain(|name, _| !(is_sandbox && var::OF_THE_BOOTSTRAP.contains(&name.as_str())));
         let command = (!is_sandbox).then(|| [workload.command, workload.arguments].concat());
         Plan { id: id.clone(), command, env, ids: self.ids, hidden: self.hidden.clone() }
     }
+}
+
+fn is_sandbox(workload: &Workload) -> bool {
+    workload.labels.get(label::SANDBOX).is_some_and(|value| value == "1")
 }
 
 #[async_trait]
@@ -76,7 +81,12 @@ impl Launcher for LocalLauncher {
             let problem = format!("the local backend has only this machine's CPUs, not {flavor:?}");
             return Err(Invalid::field("flavor", problem));
         }
-        if let Some(volume) = spec.volumes.first() {
+        // The server's own is not needed.
+        let of_the_server =
+            spec.workload.environment.get(var::SERVER_MOUNT).filter(|_| is_sandbox(&spec.workload));
+        if let Some(volume) =
+            spec.workload.volumes.iter().find(|v| Some(&v.mount_path) != of_the_server)
+        {
             let problem = format!("the local backend cannot mount {:?}", volume.source);
             return Err(Invalid::field("volumes", problem));
         }
@@ -88,7 +98,7 @@ impl Launcher for LocalLauncher {
     }
 
     async fn launch(&self, id: &JobId, spec: JobSpec, logs: Logs) -> io::Result<Launched> {
-        if let Some(image) = &spec.workload.docker_image {
+        if let Some(image) = spec.workload.image() {
             logs.push(format!(
                 "sbx: no image is pulled; this machine's own system stands in for {image}"
             ));

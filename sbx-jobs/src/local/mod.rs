@@ -9,6 +9,7 @@
 //! proxy, and kills it when the backend hangs up or dies.
 
 mod backend;
+mod gateway;
 mod id_map;
 mod init;
 mod keeper;

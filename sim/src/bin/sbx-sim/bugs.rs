@@ -15,6 +15,7 @@ const BUGS: &[(&str, &str)] = &[
     ("command-without-key", "at-most-once"),
     ("create-ignores-key", "leaks"),
     ("cut-taken-as-exit", "output"),
+    ("first-page-only", "max-hosts"),
     ("host-in-use-cancelled", "bystanders"),
     ("host-never-idles-out", "liveness"),
     ("host-token-as-sandbox-token", "credentials"),
