@@ -36,12 +36,27 @@ sim-bugs:
     RUSTFLAGS='--cfg tokio_unstable --cfg sbx_planted_bugs' \
         cargo run --locked --profile sim --target-dir target/planted -p sbx-sim -- bugs
 
+# Prove the isolation guarantees where this stands, as root; arguments go to sbx-isolation
+isolation *args: (dist "sbx-isolation")
+    target/static/sbx-isolation "$@"
+
+# The same in a job on Hugging Face Jobs, which is billed
+isolation-hf *args: (dist "sbx-isolation")
+    cargo build --locked --release -p sbx-cli
+    scripts/isolation-hf target/release/sbx target/static/sbx-isolation "$@"
+
+# Take each layer of confinement away in turn; passes only if a probe notices each
+isolation-layers:
+    RUSTFLAGS='--cfg tokio_unstable --cfg sbx_planted_bugs' \
+        cargo build --locked --profile sim --target-dir target/planted -p sbx-isolation
+    scripts/contained scripts/isolation-layers target/planted/sim/sbx-isolation
+
 # Run the criterion benches; arguments go to criterion
 bench *args: (dist "sbx-server")
     {{ cargo }} bench --locked -p sbx-perf --bench operations -- "$@"
 
 # Build static programs into target/static
-dist *programs="sbx-server sbx":
+dist *programs="sbx-server sbx sbx-isolation":
     scripts/dist {{ programs }}
 
 # Upload the server to a public model repository, and print the variables that select it

@@ -240,6 +240,17 @@ def test_the_official_server_is_driven_with_protocol_3_alone(sh, hub):
     assert "`bytes` feature" in sh.run(f"sbx run --pool {pool} -- printf '\\377'").stderr
 
 
+def test_a_sandbox_whose_server_ignores_its_policy_is_ended(sh, hub):
+    def drop_policy(request):
+        request.body = request.body.replace(b'"network"', b'"ignored"')
+
+    hub.interceptors.append(drop_policy)
+    hub.change_spec = lambda spec: spec["environment"].pop("SBX_NETWORK", None)
+    for where in ["", f"--pool {sh('sbx pool create -q')}"]:
+        assert "did not apply the network policy" in sh.error(f"sbx create --network none {where}")
+    assert sh("sbx ls -q") == ""
+
+
 def test_what_is_published_is_what_a_job_is_told_to_fetch(sh, hub):
     sh.evaluate(f"{REPO}/scripts/publish lab/sbx")
     sh("sbx create")

@@ -1,5 +1,6 @@
 """Unmodified `huggingface_hub`, on the local backend."""
 
+import errno
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -132,6 +133,15 @@ def test_secrets_reach_the_sandbox_and_not_the_api():
         assert sandbox.run("echo $KEY").stdout == "hush\n"
         (job,) = HfApi().list_jobs(status="RUNNING", labels={"team": "rl"})
         assert job.id == sandbox.id and "hush" not in repr(job)
+
+
+@pytest.mark.parametrize("network", ["none", {"allow": []}, {"allow": ["LocalHost:81", "::1"] * 2}])
+def test_a_network_policy_is_echoed_and_enforced(network):
+    connect = "python3 -c \"import socket; print(socket.socket().connect_ex(('127.0.0.1', 80)))\""
+    with SandboxPool() as pool, Sandbox.create(network=network) as dedicated:
+        assert pool.create().run(connect).stdout == f"{errno.ECONNREFUSED}\n"
+        for sandbox in [dedicated, pool.create(network=network)]:
+            assert sandbox.run(connect).stdout == f"{errno.EACCES}\n"
 
 
 def test_what_this_machine_cannot_provide_is_an_error():

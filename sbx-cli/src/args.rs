@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use sbx_client::{Command, Env, JobOptions, PoolId, Volume};
+use sbx_client::{Command, Env, JobOptions, MemberOptions, Policy, PoolId, Volume};
 
 use crate::values::{
     SandboxName, duration, env_file, label, merge, scheduling_limit, time_limit, variable,
@@ -91,6 +91,18 @@ pub enum Action {
         src: OsString,
         /// A local file or directory, - for stdout, or ID:PATH
         dst: OsString,
+    },
+    /// Show what a sandbox uses, and its quotas
+    Stats {
+        /// The sandbox
+        id: SandboxName,
+    },
+    /// Narrow a sandbox's network, and cut the connections that are no longer allowed
+    Network {
+        /// The sandbox
+        id: SandboxName,
+        /// none, or what is still allowed, such as pypi.org:443,10.0.0.0/8
+        policy: Policy,
     },
     /// End sandboxes and everything in them
     #[command(alias = "rm")]
@@ -202,9 +214,37 @@ pub struct NewSandbox {
     /// End it this long after it was made, even if it is busy
     #[arg(long, value_name = "TIME", value_parser = time_limit)]
     pub max_lifetime: Option<Duration>,
-    /// A network policy. None can be enforced yet, so this is refused
-    #[arg(long, value_name = "POLICY")]
-    pub network: Option<String>,
+    #[command(flatten)]
+    pub limits: Limits,
+}
+
+#[derive(Args)]
+pub struct Limits {
+    /// Allow no network, or only these, such as pypi.org:443,10.0.0.0/8
+    #[arg(long, value_name = "none|LIST")]
+    pub network: Option<Policy>,
+    /// In a pool: processes and threads [default: 256]
+    #[arg(long, value_name = "N", requires = "pool")]
+    max_procs: Option<u32>,
+    /// In a pool: resident memory of all processes [default: 2048]
+    #[arg(long, value_name = "MIB", requires = "pool")]
+    max_mem_mb: Option<u32>,
+    /// In a pool: disk [default: 8192]
+    #[arg(long, value_name = "MIB", requires = "pool")]
+    max_disk_mb: Option<u32>,
+}
+
+impl Limits {
+    pub fn options(&self) -> MemberOptions {
+        let Self { max_procs, max_mem_mb, max_disk_mb, .. } = *self;
+        MemberOptions {
+            network: self.network.clone(),
+            max_procs,
+            max_mem_mb,
+            max_disk_mb,
+            ..MemberOptions::default()
+        }
+    }
 }
 
 #[derive(Args)]
@@ -215,6 +255,8 @@ pub struct Map {
     /// How many run at once
     #[arg(short, long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..=4096))]
     pub jobs: u32,
+    #[command(flatten)]
+    pub limits: Limits,
     #[command(flatten)]
     pub command: CommandArgs,
 }

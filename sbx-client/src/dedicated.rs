@@ -6,6 +6,7 @@ use sbx_protocol::env::Env;
 use sbx_protocol::ids::Nonce;
 use sbx_protocol::job_settings::{label, var};
 use sbx_protocol::jobs::{JobSpec, Labels, check_labels};
+use sbx_protocol::network::Policy;
 use sbx_protocol::token::digest;
 use sbx_protocol::volume::Volume;
 
@@ -24,6 +25,8 @@ pub struct SandboxOptions {
     pub secrets: Env,
     pub labels: Labels,
     pub volumes: Vec<Volume>,
+    /// `None` is unrestricted, and cannot be narrowed later.
+    pub network: Option<Policy>,
     /// Gives the sandbox your Hugging Face token, as the secret `HF_TOKEN`.
     pub forward_hf_token: bool,
     /// It ends this long after it started, busy or not. By default, after 24 hours.
@@ -48,6 +51,12 @@ impl SandboxOptions {
             spec.secrets.insert(var::HF_TOKEN.into(), client.token_to_forward()?);
         }
         spec.workload.environment = self.env.clone();
+        if let Some(policy) = &self.network {
+            policy.entries()?;
+            spec.workload
+                .environment
+                .insert(var::NETWORK.into(), serde_json::json!(policy).to_string());
+        }
         spec.workload.volumes = self.volumes.clone();
         spec.workload.labels = self.labels.clone();
         spec.workload.labels.insert(label::MODE.into(), label::MODE_DEDICATED.into());
@@ -68,7 +77,7 @@ impl Sandbox {
         abandoned: impl Future<Output = ()>,
     ) -> Result<Self, Error> {
         let spec = options.spec(client)?;
-        let SandboxOptions { job: options, key, .. } = options;
+        let SandboxOptions { job: options, key, network, .. } = options;
         let keyed = key.map(|key| Nonce::from_random(digest(&[b"sbx-create", key.as_bytes()])));
         if let Some(nonce) = &keyed {
             for job in client.jobs_with_nonce(nonce).await? {
@@ -86,6 +95,10 @@ impl Sandbox {
         let started = async {
             let server = Server::of_job(client, &job)?;
             match server.wait_for_start(options.time_to_answer(), options.start_timeout).await {
+                // An older server ignores a policy.
+                Ok(_) if network.is_some() && server.greeting().network != network => {
+                    Err(Error::PolicyNotApplied(job.id.clone()))
+                }
                 Ok(_) => Ok(Self::dedicated(server)),
                 Err(error) => Err(server.start_failure(error).await),
             }

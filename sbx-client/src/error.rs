@@ -54,6 +54,9 @@ pub enum Error {
     StartFailed { job: JobId, reason: String },
     #[error("the sandbox's server lacks the `{0}` feature")]
     MissingFeature(&'static str),
+    /// The sandbox has been ended.
+    #[error("the server of job {0} did not apply the network policy")]
+    PolicyNotApplied(JobId),
     #[error("more than {0} bytes; stream it instead")]
     TooLarge(usize),
     #[error("{0} was replaced while it was being read")]

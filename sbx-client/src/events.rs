@@ -46,6 +46,7 @@ impl Events {
                     signal: None,
                     timed_out: false,
                     duration_ms: 0,
+                    exceeded: None,
                 }));
             }
             if self.delivered > 0 {

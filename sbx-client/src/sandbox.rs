@@ -10,7 +10,9 @@ use sbx_protocol::health::feature;
 use sbx_protocol::ids::{MemberId, ProcessId, SandboxId};
 use sbx_protocol::job_settings::label;
 use sbx_protocol::jobs::Job;
+use sbx_protocol::network::{Narrowing, Policy};
 use sbx_protocol::pool::MemberToken;
+use sbx_protocol::quota::Stats;
 use sbx_protocol::token::Token;
 use serde::de::DeserializeOwned;
 
@@ -156,6 +158,26 @@ impl Sandbox {
 
     pub fn process(&self, id: ProcessId) -> Process {
         Process::new(self.clone(), id)
+    }
+
+    pub async fn stats(&self) -> Result<Stats, Error> {
+        self.server.require(feature::STATS)?;
+        self.parse(self.call(Method::GET, "/stats")).await
+    }
+
+    /// Replaces the network policy with one that allows no more, and cuts the connections that it
+    /// does not allow. A dedicated sandbox must have been created with a policy.
+    pub async fn narrow_network(&self, network: Policy) -> Result<(), Error> {
+        self.server.require(feature::NARROW)?;
+        let member = self.id.member.as_ref().map(|member| format!("/host/sandboxes/{member}"));
+        let call =
+            self.server.call(Method::PUT, &format!("/v1{}/network", member.unwrap_or_default()));
+        match call.json(&Narrowing { network }).repeated(Repeat::Harmless).send().await {
+            Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => {
+                Err(Error::SandboxGone(self.id.clone()))
+            }
+            narrowed => narrowed.map_err(|error| self.explain(error)),
+        }
     }
 
     pub fn files(&self) -> Files<'_> {

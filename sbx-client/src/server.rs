@@ -11,6 +11,7 @@ use sbx_protocol::health::Health;
 use sbx_protocol::ids::{BootId, JobId, MemberId, Nonce};
 use sbx_protocol::job_settings::label;
 use sbx_protocol::jobs::{Job, Stage};
+use sbx_protocol::network::Policy;
 use sbx_protocol::pool::Room;
 use sbx_protocol::token::Token;
 use tokio::time::{Instant, sleep};
@@ -50,6 +51,8 @@ pub struct Greeting {
     pub features: Arc<[String]>,
     /// `None` once the server is known to have restarted.
     pub boot: Option<BootId>,
+    /// Of a dedicated sandbox.
+    pub network: Option<Policy>,
 }
 
 struct Fate {
@@ -81,8 +84,12 @@ impl Server {
             .iter()
             .find(|url| client.is_url_of(&job.id, url))
             .ok_or_else(unfit)?;
-        let guess =
-            Greeting { token: client.token().for_job(&nonce), features: Arc::new([]), boot: None };
+        let guess = Greeting {
+            token: client.token().for_job(&nonce),
+            features: Arc::new([]),
+            boot: None,
+            network: None,
+        };
         let notice = job.status.message.clone().filter(|_| job.status.stage == Stage::Running);
         let notice = notice.filter(|_| client.backend == Backend::Local);
         Ok(Self::new(
@@ -164,8 +171,12 @@ impl Server {
                 )));
             }
             if let Some(details) = health.details {
-                *lock(&self.greeting) =
-                    Greeting { token, features: details.features.into(), boot: details.boot };
+                *lock(&self.greeting) = Greeting {
+                    token,
+                    features: details.features.into(),
+                    boot: details.boot,
+                    network: details.network,
+                };
                 let used = u32::try_from(details.sandboxes).unwrap_or(u32::MAX);
                 let counted =
                     Room { used, free: self.capacity.saturating_sub(used), retired: false };

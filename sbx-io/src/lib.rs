@@ -21,7 +21,7 @@ pub use client::{HttpClient, SendError};
 pub use clock::{Clock, SystemClock};
 pub use forward::forward;
 pub use net::{Dial, Listener, Stream, listen, raise_open_files};
-pub use planted::planted;
+pub use planted::{planted, planted_variable};
 pub use random::{Random, SystemRandom};
 pub use serve::{ServeLimits, serve, serve_one, take_over};
 

@@ -1,4 +1,5 @@
-//! Bugs that prove the simulator's checkers can fail. `just sim-bugs` turns them on one at a time.
+//! Bugs that prove that checkers and probes can fail. `just sim-bugs` and `just isolation-layers`
+//! turn them on one at a time.
 
 /// Whether the bug of this name is on. Without `--cfg sbx_planted_bugs` none exists.
 #[cfg(not(sbx_planted_bugs))]
@@ -10,6 +11,12 @@ pub const fn planted(_bug: &str) -> bool {
 #[cfg(sbx_planted_bugs)]
 pub fn planted(bug: &str) -> bool {
     static ON: std::sync::LazyLock<String> =
-        std::sync::LazyLock::new(|| std::env::var("SBX_PLANTED_BUG").unwrap_or_default());
-    *ON == bug
+        std::sync::LazyLock::new(|| planted_variable().map(|(_, bugs)| bugs).unwrap_or_default());
+    ON.split(',').any(|on| on == bug)
+}
+
+/// What turns the same bugs on in a child.
+pub fn planted_variable() -> Option<(&'static str, String)> {
+    let name = cfg!(sbx_planted_bugs).then_some("SBX_PLANTED_BUG")?;
+    Some((name, std::env::var(name).ok()?))
 }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::exec::Encoding;
 use crate::ids::ProcessId;
-use crate::json::Invalid;
+use crate::json::{self, Invalid};
+use crate::quota::Exceeded;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
@@ -25,6 +26,14 @@ pub enum Event {
     /// A kind that a newer server sends.
     #[serde(other)]
     Unknown,
+}
+
+impl Event {
+    /// Compiled here, with this crate's optimisation: the shipped server itself is built for size.
+    #[inline(never)]
+    pub fn to_line(&self) -> Vec<u8> {
+        json::to_line(self)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -56,6 +65,9 @@ pub struct Exit {
     pub timed_out: bool,
     #[serde(default)]
     pub duration_ms: u64,
+    /// The quota for which it was killed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exceeded: Option<Exceeded>,
 }
 
 impl Exit {

@@ -9,6 +9,7 @@ use crate::env::{self, Env};
 use crate::ids::ProcessId;
 use crate::json::Invalid;
 use crate::limits;
+use crate::quota::Exceeded;
 
 /// The response header that says which [`StartFailure`] a 400 was.
 pub const START_FAILURE_HEADER: &str = "x-sandbox-start-failure";
@@ -163,6 +164,8 @@ pub struct ProcessInfo {
     pub started_at_ms: u64,
     pub running: bool,
     pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exceeded: Option<Exceeded>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::ids::BootId;
+use crate::network::Policy;
 use crate::pool::Room;
 
 /// The extensions to protocol 3, as `features` names them.
@@ -16,8 +17,23 @@ pub mod feature {
     pub const LIFETIME: &str = "lifetime";
     pub const RETIRE: &str = "retire";
     pub const BATCH_DELETE: &str = "batch-delete";
-    pub const ALL: &[&str] =
-        &[BYTES, STDIN, SIGNAL, UPLOADS, KEYS, LABELS, LIFETIME, RETIRE, BATCH_DELETE];
+    pub const QUOTAS: &str = "quotas";
+    pub const STATS: &str = "stats";
+    pub const NARROW: &str = "narrow";
+    pub const ALL: &[&str] = &[
+        BYTES,
+        STDIN,
+        SIGNAL,
+        UPLOADS,
+        KEYS,
+        LABELS,
+        LIFETIME,
+        RETIRE,
+        BATCH_DELETE,
+        QUOTAS,
+        STATS,
+        NARROW,
+    ];
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -37,7 +53,7 @@ pub struct Details {
     pub mode: ServerMode,
     pub auth: String,
     pub landlock: Landlock,
-    pub network: Option<serde_json::Value>,
+    pub network: Option<Policy>,
     #[serde(default)]
     pub features: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -16,9 +16,11 @@ pub mod jobs;
 pub mod json;
 pub mod limits;
 pub mod local;
+pub mod network;
 pub mod os_text;
 pub mod pool;
 pub mod query;
+pub mod quota;
 pub mod token;
 pub mod volume;
 

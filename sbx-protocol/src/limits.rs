@@ -46,4 +46,9 @@ pub const DEFAULT_CAPACITY: u32 = 64;
 pub const CAPACITY: u32 = 20_000;
 pub const DEFAULT_MAX_PROCS: u32 = 256;
 pub const MAX_PROCS: u32 = 4096;
+pub const DEFAULT_MAX_MEM_MB: u32 = 2048;
 pub const MAX_MEM_MB: u32 = 1_048_576;
+pub const DEFAULT_MAX_DISK_MB: u32 = 8192;
+pub const MAX_DISK_MB: u32 = 16 * 1_048_576;
+/// Both as written and once names are resolved.
+pub const NETWORK_RULES: usize = 1024;

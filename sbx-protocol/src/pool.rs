@@ -1,7 +1,6 @@
 //! The routes of a pool's host.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::env::{self, Env};
 use crate::ids::MemberId;
@@ -9,10 +8,9 @@ use crate::job_settings::label;
 use crate::jobs::{self, Labels};
 use crate::json::Invalid;
 use crate::limits;
+use crate::network::Policy;
+use crate::quota::Quota;
 use crate::token::Token;
-
-/// Why a request for a network policy is refused: echoing it would claim that it is enforced.
-pub const NO_NETWORK_POLICY: &str = "this server cannot enforce a network policy";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CreateRequest {
@@ -24,11 +22,14 @@ pub struct CreateRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_timeout_secs: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<Value>,
+    pub network: Option<Policy>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_procs: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_mem_mb: Option<u32>,
+    /// Extension `quotas`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_disk_mb: Option<u32>,
     /// Extension `labels`.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
@@ -38,6 +39,14 @@ pub struct CreateRequest {
 }
 
 impl CreateRequest {
+    pub fn quota(&self) -> Quota {
+        Quota {
+            max_procs: self.max_procs.unwrap_or(limits::DEFAULT_MAX_PROCS),
+            max_mem_mb: self.max_mem_mb.unwrap_or(limits::DEFAULT_MAX_MEM_MB),
+            max_disk_mb: self.max_disk_mb.unwrap_or(limits::DEFAULT_MAX_DISK_MB),
+        }
+    }
+
     pub fn check(&self) -> Result<(), Invalid> {
         let within = |field, value: Option<u64>, low, high| match value {
             Some(n) if n < low || n > high => {
@@ -49,6 +58,8 @@ impl CreateRequest {
         within("idle_timeout_secs", self.idle_timeout_secs, 0, limits::DURATION_SECS)?;
         within("max_procs", self.max_procs.map(u64::from), 1, limits::MAX_PROCS.into())?;
         within("max_mem_mb", self.max_mem_mb.map(u64::from), 1, limits::MAX_MEM_MB.into())?;
+        within("max_disk_mb", self.max_disk_mb.map(u64::from), 1, limits::MAX_DISK_MB.into())?;
+        self.network.as_ref().map(Policy::entries).transpose()?;
         within("max_lifetime_secs", self.max_lifetime_secs, 1, limits::DURATION_SECS)?;
         jobs::check_labels(&self.labels)?;
         if self.labels.contains_key(label::KEY) {
@@ -77,7 +88,7 @@ pub struct MemberInfo {
     pub uid: u32,
     pub home: String,
     pub confinement: Confinement,
-    pub network: Option<Value>,
+    pub network: Option<Policy>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -86,6 +86,7 @@ impl Command {
             started_at_ms: self.started_at_ms,
             running: exit.is_none(),
             exit_code: exit.and_then(|exit| exit.exit_code),
+            exceeded: exit.and_then(|exit| exit.exceeded),
         }
     }
 }
@@ -276,13 +277,15 @@ async fn wait(
         Some(status) => status,
         None => tokio::join!(sandbox.cell.kill(id), status).1,
     };
-    let (exit_code, signal) = match status {
-        ExitStatus::Code(code) => (Some(code), None),
-        ExitStatus::Signal(signal) => (None, Some(signal)),
+    let (exit_code, signal, exceeded) = match status {
+        ExitStatus::Code(code) => (Some(code), None, None),
+        ExitStatus::Signal(signal) => (None, Some(signal), None),
+        ExitStatus::OverQuota(signal, quota) => (None, Some(signal), Some(quota)),
     };
     Exit {
         exit_code,
         signal,
+        exceeded,
         // It may have ended by itself just as its time ran out.
         timed_out: in_time.is_none() && signal == Some(SIGKILL),
         duration_ms: u64::try_from(began.elapsed().as_millis()).unwrap_or(u64::MAX),

@@ -10,13 +10,14 @@ use sbx_protocol::env::Env;
 use sbx_protocol::job_settings::var;
 use sbx_protocol::json::Invalid;
 use sbx_protocol::limits;
-use sbx_protocol::pool::NO_NETWORK_POLICY;
+use sbx_protocol::network::Policy;
 use sbx_protocol::token::Token;
 
 pub struct Config {
     pub address: SocketAddr,
     pub token: Token,
     pub host_mode: bool,
+    pub network: Option<Policy>,
     pub idle_timeout: Option<Duration>,
     pub capacity: u32,
     pub max_connections: usize,
@@ -29,8 +30,14 @@ impl Config {
     pub fn from_env(mut env: Env) -> Result<Self, Invalid> {
         let token = env.remove(var::TOKEN).filter(|token| !token.is_empty());
         let token = token.ok_or_else(|| Invalid::field(var::TOKEN, "must be set"))?;
-        if env.get(var::NETWORK).is_some_and(|policy| !matches!(policy.trim(), "" | "null")) {
-            return Err(Invalid::field(var::NETWORK, NO_NETWORK_POLICY));
+        let host_mode = env.get(var::HOST_MODE).is_some_and(|mode| mode == "1");
+        let network = match env.get(var::NETWORK).map_or("", |policy| policy.trim()) {
+            "" => None,
+            "none" => Some(Policy::None),
+            json => serde_json::from_str(json).map_err(|e| Invalid::field(var::NETWORK, e))?,
+        };
+        if host_mode && network.is_some() {
+            return Err(Invalid::field(var::NETWORK, "on a host, each sandbox has its own policy"));
         }
         let ip = match env.get(var::BIND) {
             Some(text) => text.parse().map_err(|_| {
@@ -42,7 +49,8 @@ impl Config {
         Ok(Self {
             address: SocketAddr::new(ip, number(&env, var::PORT, 0..=u16::MAX)?.unwrap_or(8000)),
             token: Token::new(token),
-            host_mode: env.get(var::HOST_MODE).is_some_and(|mode| mode == "1"),
+            host_mode,
+            network,
             idle_timeout: idle_secs.filter(|secs| *secs > 0).map(Duration::from_secs),
             capacity: number(&env, var::CAPACITY, 1..=limits::CAPACITY)?
                 .unwrap_or(limits::DEFAULT_CAPACITY),

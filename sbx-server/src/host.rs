@@ -10,7 +10,7 @@ use sbx_io::{lock, planted};
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::MemberId;
 use sbx_protocol::job_settings::label;
-use sbx_protocol::limits;
+
 use sbx_protocol::pool::{
     CreateRequest, ListedMember, MemberInfo, MemberToken, MembersDeleted, NewMember, Room,
 };
@@ -20,8 +20,9 @@ use tokio::time::Instant;
 use crate::activity::{Activity, Busy};
 use crate::error::ApiError;
 use crate::keys::{Keys, Ticket};
+use crate::network::Network;
 use crate::sandbox::Sandbox;
-use crate::seams::{PROXY_DIR, Quota, Seams, TMP_DIR};
+use crate::seams::{PROXY_DIR, Seams, TMP_DIR};
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -75,15 +76,13 @@ impl Host {
         // In a task of its own, so that a caller who disconnects leaves nothing half built.
         let task = tokio::spawn(async move {
             let made = host.find_or_build(&request).await;
-            let made = made
-                .map_err(|error| ApiError::internal(format!("cannot create a sandbox: {error}")));
             ticket.inspect(|ticket| ticket.settle(made.clone()));
             made
         });
         task.await.map_err(ApiError::internal)?
     }
 
-    async fn find_or_build(&self, request: &CreateRequest) -> io::Result<Vec<MemberId>> {
+    async fn find_or_build(&self, request: &CreateRequest) -> Result<Vec<MemberId>, ApiError> {
         let Some(key) = request.labels.get(label::KEY) else {
             return self.build_all(request).await;
         };
@@ -100,14 +99,15 @@ impl Host {
         }
     }
 
-    async fn build_all(&self, request: &CreateRequest) -> io::Result<Vec<MemberId>> {
+    async fn build_all(&self, request: &CreateRequest) -> Result<Vec<MemberId>, ApiError> {
+        let network = Network::of(request.network.as_ref(), &*self.seams.machine).await?;
         let mut built = Vec::new();
         for slot in self.reserve(request.count.unwrap_or(1)) {
-            match self.build(request, slot).await {
+            match self.build(request, network.clone(), slot).await {
                 Ok(member) => built.push(member),
                 Err(error) => {
                     tear_down(built).await;
-                    return Err(error);
+                    return Err(ApiError::internal(format!("cannot create a sandbox: {error}")));
                 }
             }
         }
@@ -150,17 +150,22 @@ impl Host {
         Ok(self.room_in(&registry))
     }
 
-    async fn build(&self, request: &CreateRequest, slot: Busy) -> io::Result<Member> {
+    async fn build(
+        &self,
+        request: &CreateRequest,
+        network: Option<Arc<Network>>,
+        slot: Busy,
+    ) -> io::Result<Member> {
         let Seams { machine, clock, random } = &self.seams;
-        let quota = Quota {
-            processes: request.max_procs.unwrap_or(limits::DEFAULT_MAX_PROCS),
-            data_mb_per_process: request.max_mem_mb,
-        };
-        let (cell, info) = machine.confine(&MemberId::from_random(random.bytes()), quota).await?;
+        let (id, rules) = (
+            MemberId::from_random(random.bytes()),
+            network.as_ref().map(|network| network.rules.clone()),
+        );
+        let (cell, info) = machine.confine(&id, request.quota(), rules).await?;
         let mut env = scrubbed_env(&info);
         env.extend(request.env.clone());
         Ok(Member {
-            sandbox: Sandbox::new(&self.seams, cell, Some(info.home.clone().into()), env),
+            sandbox: Sandbox::new(&self.seams, cell, Some(info.home.clone().into()), env, network),
             listed: ListedMember {
                 info,
                 created_at_ms: clock.now_ms(),
@@ -182,7 +187,7 @@ impl Host {
         let members = ids.iter().filter_map(|id| registry.members.get(id));
         let new = |member: &Member| {
             drop(member.sandbox.activity.busy());
-            NewMember { info: member.listed.info.clone(), token: member.token.clone() }
+            NewMember { info: member.listed().info, token: member.token.clone() }
         };
         members.map(new).collect()
     }
@@ -194,12 +199,17 @@ impl Host {
         Some((member.sandbox.clone(), member.sandbox.activity.busy()))
     }
 
+    /// For the holder of the job's token.
+    pub fn get(&self, id: &MemberId) -> Option<Arc<Sandbox>> {
+        lock(&self.registry).members.get(id).map(|member| member.sandbox.clone())
+    }
+
     pub fn token(&self, id: &MemberId) -> Option<Token> {
         lock(&self.registry).members.get(id).map(|member| member.token.clone())
     }
 
     pub fn list(&self) -> Vec<ListedMember> {
-        lock(&self.registry).members.values().map(|member| member.listed.clone()).collect()
+        lock(&self.registry).members.values().map(Member::listed).collect()
     }
 
     pub fn len(&self) -> usize {
@@ -265,6 +275,12 @@ impl Host {
 }
 
 impl Member {
+    fn listed(&self) -> ListedMember {
+        let mut listed = self.listed.clone();
+        listed.info.network = self.sandbox.policy();
+        listed
+    }
+
     async fn destroy(self) -> Option<String> {
         let error = self.sandbox.cell.destroy().await.err()?;
         let message = format!("sandbox {} is not fully torn down: {error}", self.listed.info.id);

@@ -12,6 +12,7 @@ mod commands;
 mod error;
 mod host;
 mod keys;
+mod network;
 mod output;
 mod paths;
 mod replay;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use sbx_io::{Body, body};
 use sbx_protocol::event::{Chunk, ChunkEncoder, Event, Exit};
 use sbx_protocol::exec::{Encoding, ExecRequest};
-use sbx_protocol::{json, limits};
+use sbx_protocol::limits;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -58,7 +58,7 @@ impl EventSink {
     }
 
     async fn send(&self, event: Event) -> Result<(), CallerGone> {
-        let line = json::to_line(&event);
+        let line = event.to_line();
         if let Some(replay) = self.replay().filter(|_| event != Event::Ping) {
             replay.record(&line);
         }
@@ -183,6 +183,13 @@ async fn send_events(
     for source in sources {
         if let Some(chunk) = source.encoder.finish() {
             sink.send((source.event)(chunk)).await?;
+        }
+    }
+    if let Some(exceeded) = exit.exceeded.filter(|_| !sink.names_the_command) {
+        // The stock client shows stderr, and knows nothing of `exceeded`.
+        let said = format!("sbx: killed: {exceeded}\n");
+        if let Some(chunk) = ChunkEncoder::new(sink.encoding).push(said.as_bytes()) {
+            sink.send(Event::Stderr(chunk)).await?;
         }
     }
     sink.send(Event::Exit(exit)).await

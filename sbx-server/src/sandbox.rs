@@ -1,14 +1,18 @@
 //! One sandbox, dedicated or pooled: what the sandbox routes act on.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use sbx_io::HttpClient;
+use sbx_io::{HttpClient, lock};
 use sbx_protocol::env::Env;
+use sbx_protocol::json::Invalid;
+use sbx_protocol::network::Policy;
 
 use crate::activity::Activity;
 use crate::commands::Commands;
-use crate::seams::{Cell, Seams};
+use crate::error::ApiError;
+use crate::network::Network;
+use crate::seams::{Cell, Machine, Seams};
 use crate::uploads::Uploads;
 
 pub struct Sandbox {
@@ -21,11 +25,22 @@ pub struct Sandbox {
     pub commands: Commands,
     pub uploads: Uploads,
     pub ports: HttpClient,
+    /// `None` is unrestricted.
+    network: Mutex<Option<Arc<Network>>>,
+    narrowing: tokio::sync::Mutex<()>,
 }
 
 impl Sandbox {
-    pub fn new(seams: &Seams, cell: Arc<dyn Cell>, home: Option<PathBuf>, env: Env) -> Arc<Self> {
+    pub fn new(
+        seams: &Seams,
+        cell: Arc<dyn Cell>,
+        home: Option<PathBuf>,
+        env: Env,
+        network: Option<Arc<Network>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
+            network: network.into(),
+            narrowing: Default::default(),
             // No connection is reused, so every request's peer is checked.
             ports: HttpClient::new(cell.clone(), 0),
             cell,
@@ -35,6 +50,29 @@ impl Sandbox {
             commands: Commands::new(seams.clock.clone()),
             uploads: Uploads::new(seams.random.clone()),
         })
+    }
+
+    pub fn policy(&self) -> Option<Policy> {
+        lock(&self.network).as_ref().map(|network| network.policy.clone())
+    }
+
+    pub async fn narrow(&self, policy: Policy, machine: &dyn Machine) -> Result<(), ApiError> {
+        let _turn = self.narrowing.lock().await;
+        let (current, is_pooled) = (lock(&self.network).clone(), self.home.is_some());
+        let new = match current {
+            // A dedicated sandbox's commands could have replaced the programs that resolve names.
+            Some(current) => current.narrowed(policy, is_pooled.then_some(machine)).await?,
+            None if is_pooled => Network::new(policy, machine).await?,
+            None => {
+                let problem =
+                    "a dedicated sandbox can be narrowed only if it was created with a policy";
+                return Err(Invalid::field("network", problem).into());
+            }
+        };
+        let failed = |error| ApiError::internal(format!("cannot narrow the network: {error}"));
+        self.cell.restrict(new.rules.clone()).await.map_err(failed)?;
+        *lock(&self.network) = Some(Arc::new(new));
+        Ok(())
     }
 
     /// Drops what was kept for callers who have not come back.

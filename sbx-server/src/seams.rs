@@ -1,7 +1,9 @@
 //! Processes, disk and confinement, as the server's logic sees them.
 
+use std::any::Any;
 use std::ffi::{OsStr, OsString};
 use std::io;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,7 +15,9 @@ use sbx_protocol::exec::StartFailure;
 use sbx_protocol::files::{Kind, Mode};
 use sbx_protocol::health::Landlock;
 use sbx_protocol::ids::{MemberId, ProcessId};
+use sbx_protocol::network::Rules;
 use sbx_protocol::pool::MemberInfo;
+use sbx_protocol::quota::{Exceeded, Quota, Stats};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -41,18 +45,19 @@ pub trait Machine: Send + Sync {
 
     fn was_retired(&self) -> bool;
 
-    /// The whole job, for a dedicated sandbox.
-    async fn whole(&self) -> io::Result<Arc<dyn Cell>>;
+    /// The addresses of a host name. Commands get the same ones from then on, without DNS.
+    async fn pin_name(&self, name: &str) -> io::Result<Vec<IpAddr>>;
+
+    /// The whole job, for a dedicated sandbox. Fails if it cannot be held to `rules`.
+    async fn whole(&self, rules: Option<Rules>) -> io::Result<Arc<dyn Cell>>;
 
     /// A confined part of the job, for a pooled sandbox. On failure nothing is left of it.
-    async fn confine(&self, id: &MemberId, quota: Quota)
-    -> io::Result<(Arc<dyn Cell>, MemberInfo)>;
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Quota {
-    pub processes: u32,
-    pub data_mb_per_process: Option<u32>,
+    async fn confine(
+        &self,
+        id: &MemberId,
+        quota: Quota,
+        rules: Option<Rules>,
+    ) -> io::Result<(Arc<dyn Cell>, MemberInfo)>;
 }
 
 /// Where one sandbox's processes and files live. Dialling it reaches a port that it serves.
@@ -67,6 +72,11 @@ pub trait Cell: Dial {
     async fn kill(&self, command: ProcessId);
 
     fn disk(&self) -> Arc<dyn Disk>;
+
+    /// `Ok` means that nothing outside `rules` is connected, or can be.
+    async fn restrict(&self, rules: Rules) -> io::Result<()>;
+
+    async fn stats(&self) -> io::Result<Stats>;
 
     /// Ends every process, and removes a pooled sandbox's home. `Ok` means that both are gone.
     async fn destroy(&self) -> io::Result<()>;
@@ -100,6 +110,8 @@ pub struct Child {
 pub enum ExitStatus {
     Code(i32),
     Signal(i32),
+    /// Killed by this signal for a quota.
+    OverQuota(i32, Exceeded),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -141,7 +153,15 @@ pub async fn on_disk<T: Send + 'static>(
         return work(&**disk);
     }
     let disk = disk.clone();
-    tokio::task::spawn_blocking(move || work(&*disk)).await?
+    on_thread(move || work(&*disk)).await
+}
+
+/// All work has one type here, as tokio's code for a task is repeated for each type.
+pub(crate) async fn on_thread<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let work: Box<dyn FnOnce() -> Box<dyn Any + Send> + Send> = Box::new(|| Box::new(work()));
+    *tokio::task::spawn_blocking(work).await?.downcast().map_err(|_| io::ErrorKind::InvalidData)?
 }
 
 pub struct OpenFile {

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use crate::config::Config;
 use crate::host::Host;
+use crate::network::Network;
 use crate::routes;
 use crate::sandbox::Sandbox;
 use crate::seams::Seams;
@@ -35,8 +36,12 @@ impl Server {
         let role = if config.host_mode {
             Role::Host(Host::new(seams.clone(), config.capacity))
         } else {
-            let cell = seams.machine.whole().await?;
-            Role::Dedicated(Sandbox::new(&seams, cell, None, config.job_env.clone()))
+            let network = Network::of(config.network.as_ref(), &*seams.machine)
+                .await
+                .map_err(io::Error::other)?;
+            let cell =
+                seams.machine.whole(network.as_ref().map(|network| network.rules.clone())).await?;
+            Role::Dedicated(Sandbox::new(&seams, cell, None, config.job_env.clone(), network))
         };
         Ok(Arc::new(Self {
             config,

@@ -100,6 +100,15 @@ fn files(modes: &mut Modes<'_>) {
     });
 }
 
+/// A dedicated sandbox without a policy has no broker, so it is the floor.
+fn network(modes: &mut Modes<'_>) {
+    let listener = std::net::TcpListener::bind("127.0.0.1:9090").unwrap();
+    std::thread::spawn(move || listener.incoming().for_each(drop));
+    let script = "for _ in {1..100}; do read </dev/tcp/127.0.0.1/9090; done; true";
+    let request = json!({"cmd": ["bash", "-c", script]}).to_string();
+    modes.bench("100 connections", |sandbox| sandbox.exec(request.clone()));
+}
+
 fn main() {
     let mut criterion = Criterion::default()
         .sample_size(20)
@@ -146,5 +155,12 @@ fn main() {
         sandbox.sh("until [ -e serving ]; do sleep 0.01; done");
     });
     modes.bench("proxied request", |sandbox| sandbox.send("GET", "/proxy/8080/", ""));
+    network(&mut modes);
+    modes.bench("stats", |sandbox| sandbox.send("GET", "/stats", ""));
+    let offline = host.create();
+    let route = format!("/host{}/network", offline.prefix.trim_start_matches("/v1"));
+    criterion.bench_function("narrow the network/pooled", |b| {
+        b.iter(|| host.send("PUT", &route, r#"{"network":"none"}"#))
+    });
     criterion.final_summary();
 }

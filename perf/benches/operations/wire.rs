@@ -44,7 +44,7 @@ impl Dial for Loopback {
 
 pub struct Target {
     server: Rc<Server>,
-    prefix: String,
+    pub prefix: String,
     token: String,
     /// If set, each request has an idempotency key, numbered from here.
     pub keys: Cell<Option<u64>>,

@@ -86,6 +86,9 @@ async fn whole_input() -> Result<String, Error> {
 }
 
 fn exit_code(exit: Exit) -> u8 {
+    if let Some(exceeded) = exit.exceeded {
+        report::note(format_args!("killed: {exceeded}"));
+    }
     match (exit.exit_code, exit.signal) {
         _ if exit.timed_out => TIMED_OUT,
         (Some(code), _) => u8::try_from(code).unwrap_or(FAILURE_OF_SBX),
@@ -112,14 +115,16 @@ pub fn unbuffered(stream: impl AsFd) -> io::Result<File> {
 }
 
 pub fn output_record(Output { stdout, stderr, exit }: &Output) -> Record {
-    vec![
+    let mut record = vec![
         ("exit_code", json!(exit.exit_code)),
         ("signal", json!(exit.signal)),
         ("timed_out", json!(exit.timed_out)),
         ("duration_ms", json!(exit.duration_ms)),
         ("stdout", json!(String::from_utf8_lossy(stdout))),
         ("stderr", json!(String::from_utf8_lossy(stderr))),
-    ]
+    ];
+    record.extend(exit.exceeded.map(|exceeded| ("exceeded", json!(exceeded))));
+    record
 }
 
 async fn show_output(

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use sbx_client::{MemberOptions, Output, Sandbox, SandboxId, SandboxPool};
+use sbx_client::{Output, Sandbox, SandboxId, SandboxPool};
 use sbx_io::Doing;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
@@ -168,7 +168,7 @@ impl Mapper<'_> {
             return Ok(None);
         }
         // Never abandoned half way, so that every sandbox that is made is known.
-        let sandbox = self.pool.sandbox(MemberOptions::default()).await?;
+        let sandbox = self.pool.sandbox(self.args.limits.options()).await?;
         self.live.borrow_mut().insert(sandbox.id().clone(), sandbox.clone());
         let output = tokio::select! {
             biased;

@@ -4,6 +4,7 @@ mod context;
 mod copy;
 mod doctor;
 mod foreground;
+mod limits;
 mod local;
 mod map;
 mod pools;
@@ -61,6 +62,8 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
         Action::Ls { labels } => sandboxes::list(context, &labels).await?,
         Action::Kill { all: true, yes, .. } => sandboxes::kill_all(context, yes).await?,
         Action::Kill { ids, .. } => sandboxes::kill(context, &ids).await?,
+        Action::Stats { id } => limits::stats(context, &id).await?,
+        Action::Network { id, policy } => limits::narrow(context, &id, policy).await?,
         Action::Cp { src, dst } => copy::copy(context, &src, &dst).await?,
         Action::Spawn { id, command } => processes::spawn(context, &id, command).await?,
         Action::Process(ProcessAction::Ls { id }) => processes::list(context, &id).await?,

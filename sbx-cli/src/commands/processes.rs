@@ -29,7 +29,9 @@ pub async fn list(context: &Context, sandbox: &SandboxName) -> Result<(), Error>
         let status = match (process.running, process.exit_code) {
             (true, _) => "running".into(),
             (false, Some(code)) => format!("exited ({code})"),
-            (false, None) => "killed".into(),
+            (false, None) => {
+                process.exceeded.map_or("killed".into(), |cause| format!("killed: {cause}"))
+            }
         };
         [json!(process.id), json!(process.pid), json!(status), json!(process.cmd.to_string())]
     });

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use sbx_client::{Env, MemberOptions, Sandbox, SandboxId, SandboxOptions, SandboxPool};
 use sbx_protocol::job_settings::var;
-use sbx_protocol::pool::NO_NETWORK_POLICY;
+
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -32,9 +32,7 @@ struct Wish {
 /// A signal leaves no sandbox behind.
 async fn make(context: &Context, wish: Wish, signals: &mut Signals) -> Result<Sandbox, Error> {
     let Wish { image, args, mut env, key } = wish;
-    if args.network.is_some() {
-        return Err(Error::Refused(format!("--network: {NO_NETWORK_POLICY}")));
-    }
+
     let (job, max_lifetime) = (args.job.options(image.clone()), args.max_lifetime);
     context.check_job(image.as_ref(), &job)?;
     let (mut secrets, labels) =
@@ -56,7 +54,7 @@ async fn make(context: &Context, wish: Wish, signals: &mut Signals) -> Result<Sa
                 idle_timeout: job.idle_timeout,
                 max_lifetime,
                 key,
-                ..MemberOptions::default()
+                ..args.limits.options()
             };
             let made = async { Ok(pools::connect(context, pool).await?.sandbox(options).await?) };
             return tokio::select! {
@@ -71,6 +69,7 @@ async fn make(context: &Context, wish: Wish, signals: &mut Signals) -> Result<Sa
             secrets,
             labels,
             volumes: args.volumes,
+            network: args.limits.network,
             forward_hf_token,
             max_lifetime,
             key,
@@ -135,13 +134,13 @@ pub async fn create(
     env: Variables,
     key: Option<String>,
 ) -> Result<(), Error> {
-    let (began, pool) = (Instant::now(), args.pool.clone());
+    let (began, pool, network) = (Instant::now(), args.pool.clone(), args.limits.network.clone());
     let shown_image = image.clone().unwrap_or(sbx_client::JobOptions::default().image);
     let sandbox =
         make(context, Wish { image, args, env: env.into(), key }, &mut Signals::catch()?).await?;
     sandbox.notice().into_iter().for_each(report::note);
     let id = sandbox.id();
-    let mut record = vec![("id", json!(id.to_string())), ("network", json!(null))];
+    let mut record = vec![("id", json!(id.to_string())), ("network", json!(network))];
     match pool {
         Some(pool) => record.extend([("host", json!(id.job)), ("pool", json!(pool))]),
         None => record.push(("image", json!(shown_image))),

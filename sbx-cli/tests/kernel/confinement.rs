@@ -1,73 +1,8 @@
-//! What a pooled sandbox cannot do. Each action is first shown to work in a dedicated one.
+//! What a pooled sandbox starts with. `sbx-isolation` has what it cannot do.
 
 use serde_json::json;
 
-use crate::support::eventually;
 use crate::support::wire::Target;
-
-/// The errno's name, or `ok`.
-async fn attempt(sandbox: &Target, python: &str) -> String {
-    let script = format!(
-        "import errno, os, socket\ntry:\n    {python}\n    print('ok')\n\
-         except OSError as e:\n    print(errno.errorcode[e.errno])"
-    );
-    let ran = sandbox.exec(json!({"cmd": ["python3", "-c", script]})).await;
-    assert_eq!(ran.stderr, "");
-    ran.stdout.trim().to_owned()
-}
-
-#[tokio::test]
-async fn shared_places_are_closed() {
-    let (unconfined, confined) = (Target::dedicated().await, Target::pooled().await);
-    let actions = [
-        ("open('/tmp/f', 'w')", "EACCES"),
-        ("os.listdir('/tmp')", "EACCES"),
-        ("open('/var/tmp/f', 'w')", "EACCES"),
-        ("open('/dev/shm/f', 'w')", "EACCES"),
-        ("open('/etc/f', 'w')", "EACCES"),
-        ("socket.socket().bind(('127.0.0.1', 8080))", "EACCES"),
-        ("os.setuid(20100)", "EPERM"),
-    ];
-    for (action, denial) in actions {
-        assert_eq!(attempt(&unconfined, action).await, "ok", "{action}");
-        assert_eq!(attempt(&confined, action).await, denial, "{action}");
-    }
-    confined.sh("mktemp && mkdir a b && touch a/f && mv a/f b/ && ln b/f a/f").await;
-}
-
-#[tokio::test]
-async fn a_neighbour_is_out_of_reach() {
-    let host = Target::host(&[]).await;
-    let (victim, neighbour) = (host.create(json!({})).await, host.create(json!({})).await);
-    let listen =
-        "import socket, time\ns = socket.socket(socket.AF_UNIX); s.bind('\\0v'); s.listen()
-open('secret', 'w'); time.sleep(300)";
-    let pid = victim.spawn(json!(["python3", "-c", listen])).await["pid"].take();
-    eventually("it listens", async || victim.get("/files/stat?path=secret").await.status == 200)
-        .await;
-    let actions = [
-        (format!("open('{}/secret')", victim.home), "EACCES"),
-        (format!("open('/proc/{pid}/environ')"), "EACCES"),
-        (format!("open('/proc/{pid}/mem')"), "EACCES"),
-        (format!("os.kill({pid}, 0)"), "EPERM"),
-        ("socket.socket(socket.AF_UNIX).connect('\\0v')".into(), "EPERM"),
-    ];
-    for (action, denial) in actions {
-        assert_eq!(attempt(&victim, &action).await, "ok", "{action}");
-        assert_eq!(attempt(&neighbour, &action).await, denial, "{action}");
-    }
-}
-
-#[tokio::test]
-async fn the_supervisor_is_out_of_reach() {
-    let (unconfined, confined) = (Target::dedicated().await, Target::pooled().await);
-    for (action, denial) in
-        [("os.kill(os.getppid(), 0)", "EPERM"), ("open(f'/proc/{os.getppid()}/mem')", "EACCES")]
-    {
-        assert_eq!(attempt(&confined, action).await, denial, "{action}");
-    }
-    assert_eq!(attempt(&unconfined, "os.kill(os.getppid(), 0)").await, "ok");
-}
 
 #[tokio::test]
 async fn identity_environment_and_limits_are_the_sandboxs_own() {
@@ -98,19 +33,12 @@ async fn identity_environment_and_limits_are_the_sandboxs_own() {
         "700\nunlimited\n4096\n0\n"
     );
 
-    assert_eq!(
-        attempt(&sandbox, "import mmap; mmap.mmap(-1, 128 << 20, mmap.MAP_PRIVATE)").await,
-        "ENOMEM"
-    );
-    let fork_four = "[os.fork() or os._exit(0) for _ in range(4)]";
-    assert_eq!(
-        attempt(&sandbox, &format!("{fork_four}; [os.wait() for _ in range(4)]")).await,
-        "ok"
-    );
-    assert_eq!(attempt(&sandbox, &format!("{fork_four}; os.fork()")).await, "EAGAIN");
-    // At a change of uid, unlike at a fork, the kernel does not count the process itself.
-    for _ in 0..6 {
+    // Only resident memory counts.
+    sandbox.sh("python3 -c 'import mmap, time; m = mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE); time.sleep(0.2)'").await;
+    for _ in 0..5 {
         sandbox.spawn(json!(["sleep", "300"])).await;
     }
     sandbox.send("POST", "/exec", r#"{"cmd":["true"]}"#).await.assert_refused(400, "max_procs");
+    let stats = sandbox.get("/stats").await.json();
+    assert_eq!((&stats["processes"], &stats["last_exceeded"]), (&json!(5), &json!(null)));
 }

@@ -1,6 +1,6 @@
 //! What a local job can and cannot reach of the machine.
 
-use crate::support::cli::{NOBODY, User};
+use crate::support::cli::{NOBODY, User, online};
 
 /// Runs `script` as `uid` on a machine whose `/opt` holds things to steal, the home among them.
 fn on_a_machine_with_secrets(uid: u32, script: &str) -> String {
@@ -56,14 +56,6 @@ fn a_job_has_only_the_privileges_of_an_hf_job() {
         user.sh("sbx run -- awk '{ print $1, $2 != 0, $3 }' /proc/self/uid_map"),
         "0 1 65536"
     );
-}
-
-fn online(script: &str) -> String {
-    let user = User::root();
-    std::fs::write(user.path("network.sh"), include_str!("support/network.sh")).unwrap();
-    std::fs::write(user.path("stray.py"), include_str!("support/stray_packets.py")).unwrap();
-    std::fs::write(user.path("script"), script).unwrap();
-    user.sh("unshare --mount --net --pid --fork --mount-proc bash network.sh bash -eu script 2>&1")
 }
 
 #[test]

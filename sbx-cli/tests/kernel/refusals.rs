@@ -92,8 +92,14 @@ async fn a_bad_create_makes_nothing() {
         (json!({"env": {"A": "a".repeat(70_000)}}), "env"),
         (json!({"labels": {"a b": "c"}}), "labels"),
         (json!({"max_lifetime_secs": 0}), "max_lifetime_secs"),
-        (json!({"network": "none"}), "network"),
-        (json!({"network": {"allow": []}}), "network"),
+        (json!({"max_disk_mb": 0}), "max_disk_mb"),
+        (json!({"network": "all"}), "network"),
+        (json!({"network": {"allow": ["*.a.org"]}}), "*.a.org"),
+        (
+            json!({"network": {"allow": ["nowhere.invalid"]}}),
+            "nowhere.invalid: it does not resolve",
+        ),
+        (json!({"network": {"allow": vec!["10.0.0.1"; 1025]}}), "over 1024"),
         (json!([]), "JSON object"),
     ];
     for (body, cause) in cases {

@@ -133,7 +133,12 @@ impl Pool {
         }
         let mut tokens = self.client.all_tokens().into_iter().map(|token| token.for_job(&nonce));
         let token = tokens.find(|token| token_digest(token) == entry.token_digest)?;
-        let greeting = Greeting { token, features: Arc::from(entry.features), boot: entry.boot };
+        let greeting = Greeting {
+            token,
+            features: Arc::from(entry.features),
+            boot: entry.boot,
+            network: None,
+        };
         let server = Server::new(&self.client, job, &url, nonce, notice, entry.capacity, greeting);
         lock(&server.usage).free = if entry.seemed_full { 0 } else { u32::MAX };
         Some(Host {

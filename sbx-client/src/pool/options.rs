@@ -7,6 +7,7 @@ use sbx_protocol::ids::PoolId;
 use sbx_protocol::job_settings::{label, var};
 use sbx_protocol::jobs::{Job, JobSpec, Labels, SCHEDULING_TIMEOUT_SECS};
 use sbx_protocol::limits;
+use sbx_protocol::network::Policy;
 use sbx_protocol::pool::CreateRequest;
 use sbx_protocol::token::hex_digest;
 
@@ -88,8 +89,14 @@ pub struct MemberOptions {
     pub idle_timeout: Option<Duration>,
     /// It ends this long after it was made, busy or not.
     pub max_lifetime: Option<Duration>,
+    /// Processes and threads; by default 256. Past any quota, all its processes are killed.
     pub max_procs: Option<u32>,
+    /// Resident memory of all its processes; by default 2048.
     pub max_mem_mb: Option<u32>,
+    /// By default 8192.
+    pub max_disk_mb: Option<u32>,
+    /// `None` is unrestricted.
+    pub network: Option<Policy>,
     /// While a sandbox that was made with this key lives, it is returned and no other is made.
     pub key: Option<String>,
 }
@@ -104,6 +111,8 @@ impl Default for MemberOptions {
             max_lifetime: None,
             max_procs: None,
             max_mem_mb: None,
+            max_disk_mb: None,
+            network: None,
             key: None,
         }
     }
@@ -124,7 +133,8 @@ impl MemberOptions {
             count: Some(count.max(1)),
             env: self.env,
             idle_timeout_secs: self.idle_timeout.map(whole_secs),
-            network: None,
+            network: self.network,
+            max_disk_mb: self.max_disk_mb,
             max_procs: self.max_procs,
             max_mem_mb: self.max_mem_mb,
             labels: self.labels,

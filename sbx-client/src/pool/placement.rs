@@ -78,6 +78,9 @@ impl Pool {
         if !request.labels.is_empty() {
             host.require(feature::LABELS)?;
         }
+        if request.max_disk_mb.is_some() {
+            host.require(feature::QUOTAS)?;
+        }
         if request.max_lifetime_secs.is_some() {
             host.require(feature::LIFETIME)?;
         }
@@ -108,15 +111,28 @@ impl Pool {
         if let Some(room) = room.filter(|room| room.retired) {
             lock(&self.hosts).heard(&host.job, room);
         }
-        let mut usage = lock(&host.usage);
-        let is_full = sandboxes.len() < count as usize;
-        usage.free =
-            usage.free.min(room.map_or(if is_full { 0 } else { u32::MAX }, |room| room.free));
-        usage.made.extend(sandboxes.iter().map(|new| (new.info.id.clone(), new.token.clone())));
+        {
+            let mut usage = lock(&host.usage);
+            let is_full = sandboxes.len() < count as usize;
+            usage.free =
+                usage.free.min(room.map_or(if is_full { 0 } else { u32::MAX }, |room| room.free));
+            usage.made.extend(sandboxes.iter().map(|new| (new.info.id.clone(), new.token.clone())));
+        }
+        // What a key finds may have been narrowed since, or made with other options.
+        let is_applied = |new: &NewMember| {
+            new.info.network == request.network || request.labels.contains_key(label::KEY)
+        };
+        let are_applied = sandboxes.iter().all(is_applied);
         let handle = |new: NewMember| {
             Sandbox::pooled(host.clone(), MemberToken { id: new.info.id, token: new.token })
         };
-        Ok(sandboxes.into_iter().map(handle).collect())
+        let sandboxes: Vec<_> = sandboxes.into_iter().map(handle).collect();
+        // An older server ignores a policy.
+        if request.network.is_some() && !are_applied {
+            let _ = Sandbox::kill_all(&sandboxes).await;
+            return Err(Error::PolicyNotApplied(host.job.clone()));
+        }
+        Ok(sandboxes)
     }
 
     /// One caller at a time looks for room, and starts hosts for all who are waiting.

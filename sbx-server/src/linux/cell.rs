@@ -3,84 +3,166 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use sbx_io::{Dial, Doing, Stream};
 use sbx_protocol::ids::ProcessId;
+use sbx_protocol::network::Rules;
+use sbx_protocol::quota::Stats;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::broker::Gate;
 use super::disk::LinuxDisk;
 use super::link::Link;
 use super::messages::{Confinement, Request, Role};
-use super::uids::{self, Uids};
+use super::meter::{self, Account};
+use super::uids::{self, UidPair, Uids};
 use super::zygote::Zygote;
-use crate::seams::{Cell, Child, Disk, PROXY_DIR, Spawn, SpawnError, TMP_DIR, on_disk};
+use crate::seams::{Cell, Child, Disk, PROXY_DIR, Spawn, SpawnError, TMP_DIR, on_thread};
+
+pub const NO_POLICY: &str = "a network policy needs Landlock ABI 4 (Linux 6.7)";
 
 /// How long a supervisor gets to end its sandbox, before a sweeper takes over.
 const SUPERVISOR_WAIT: Duration = Duration::from_secs(1);
 /// How long killed processes get to disappear.
 const SWEEP_WAIT: Duration = Duration::from_secs(10);
 
+/// How long a connect that is under way, or a socket that is being closed, gets to go away.
+const CUT_WAIT: Duration = Duration::from_millis(250);
+
 pub struct LinuxCell {
+    this: Weak<Self>,
     zygote: Arc<Zygote>,
     role: Role,
-    /// `None` once destroyed.
-    link: Mutex<Option<Arc<Link>>>,
+    supervision: Mutex<Supervision>,
     disk: Arc<LinuxDisk>,
-    pooled: Option<(Arc<Uids>, Confinement)>,
+    /// Unless its network cannot be restricted.
+    gate: Option<Arc<Gate>>,
+    pooled: Option<Pooled>,
+}
+
+pub struct Pooled {
+    pub uids: Arc<Uids>,
+    pub confinement: Confinement,
+    pub account: Arc<Account>,
+}
+
+enum Supervision {
+    By(Arc<Link>),
+    /// Nothing runs. The next command gets a new supervisor.
+    Vacant,
+    Destroyed,
 }
 
 impl LinuxCell {
-    pub async fn dedicated(zygote: Arc<Zygote>, open_files: Option<u64>) -> io::Result<Self> {
-        let (role, disk) = (Role::Dedicated { open_files }, Arc::new(LinuxDisk::whole()));
-        let link = Mutex::new(Some(Link::new(zygote.fork(&role).await?)));
-        Ok(Self { zygote, role, link, disk, pooled: None })
-    }
-
-    pub async fn pooled(
+    pub async fn new(
         zygote: Arc<Zygote>,
-        uids: Arc<Uids>,
-        confinement: Confinement,
-    ) -> io::Result<Self> {
-        let mut cell = Self {
+        role: Role,
+        gate: Option<Arc<Gate>>,
+        pooled: Option<Pooled>,
+    ) -> io::Result<Arc<Self>> {
+        let home = |pooled: &Pooled| {
+            LinuxDisk::home(pooled.confinement.home.clone(), pooled.account.clone())
+        };
+        let disk = Arc::new(pooled.as_ref().map_or_else(LinuxDisk::whole, home));
+        let supervision = Mutex::new(Supervision::Vacant);
+        let cell = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             zygote,
-            role: Role::Pooled(confinement.clone()),
-            link: Mutex::default(),
-            disk: Arc::new(LinuxDisk::home(confinement.home.clone(), confinement.uids.sandbox())),
-            pooled: Some((uids, confinement)),
-        };
-        let supervisor = async {
+            role,
+            supervision,
+            disk,
+            gate,
+            pooled,
+        });
+        let started = async {
             cell.disk.make_home(&[TMP_DIR, PROXY_DIR]).doing("making the home")?;
-            cell.zygote.fork(&cell.role).await
+            cell.live_link().await
         };
-        match supervisor.await {
-            Ok(channel) => *cell.link.get_mut() = Some(Link::new(channel)),
-            Err(error) => {
-                let _ = cell.destroy().await;
-                return Err(error);
-            }
+        if let Err(error) = started.await {
+            let _ = cell.destroy().await;
+            return Err(error);
         }
         Ok(cell)
     }
 
-    /// Replaces a supervisor that was killed, by a dedicated command or for lack of memory.
+    /// Replaces a supervisor that was killed: for a quota, by a dedicated command, or for lack of memory.
     async fn live_link(&self) -> io::Result<Arc<Link>> {
-        let mut link = self.link.lock().await;
-        let link = link.as_mut().ok_or_else(|| io::Error::other("the sandbox has been deleted"))?;
-        if link.is_closed() {
-            *link = Link::new(self.zygote.fork(&self.role).await?);
+        let mut supervision = self.supervision.lock().await;
+        match &*supervision {
+            Supervision::By(link) if !link.is_over() => return Ok(link.clone()),
+            Supervision::Destroyed => return Err(io::Error::other("the sandbox has been deleted")),
+            _ => self.vacate(&mut supervision).await?,
         }
-        Ok(link.clone())
+        let link = Link::new(self.zygote.fork(&self.role).await?);
+        *supervision = Supervision::By(link.clone());
+        self.gate.iter().for_each(|gate| gate.follow(link.supervisor));
+        let (watched, cell) = (link.clone(), self.this.clone());
+        tokio::spawn(async move {
+            watched.until_over().await;
+            let Some(cell) = cell.upgrade() else { return };
+            let mut supervision = cell.supervision.lock().await;
+            if matches!(&*supervision, Supervision::By(link) if link.is_over()) {
+                // If this fails, the next command tries again and says why.
+                let _ = cell.vacate(&mut supervision).await;
+            }
+        });
+        Ok(link)
+    }
+
+    /// Ends every process, and keeps the files.
+    async fn vacate(&self, supervision: &mut Supervision) -> io::Result<()> {
+        let Supervision::By(link) = &*supervision else { return Ok(()) };
+        match &self.pooled {
+            Some(pooled) => {
+                self.sweep(pooled.confinement.uids).await?;
+                pooled.account.note_stop(link.verdict.get().copied());
+            }
+            None => timeout(SWEEP_WAIT, link.hang_up())
+                .await
+                .doing("waiting for its processes to end")?,
+        }
+        *supervision = Supervision::Vacant;
+        Ok(())
+    }
+
+    async fn sweep(&self, pair: UidPair) -> io::Result<()> {
+        self.zygote.fork(&Role::Sweeper(pair)).await?;
+        let gone = async {
+            while !uids::has_no_process(pair.sandbox()) {
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        timeout(SWEEP_WAIT, gone).await.doing("waiting for its processes to end")
+    }
+
+    async fn link(&self) -> Option<Arc<Link>> {
+        match &*self.supervision.lock().await {
+            Supervision::By(link) => Some(link.clone()),
+            _ => None,
+        }
     }
 
     async fn send(&self, request: Request) {
-        let link = self.link.lock().await.clone();
-        if let Some(link) = link {
+        if let Some(link) = self.link().await {
             link.send(request).await;
+        }
+    }
+
+    /// Returns whether everything outside `rules` is sure to be cut.
+    async fn cut(&self, gate: &Arc<Gate>, rules: &Rules) -> io::Result<bool> {
+        let began = Instant::now();
+        loop {
+            let (gate, rules) = (gate.clone(), rules.clone());
+            let is_sure = on_thread(move || gate.restrict(&rules)).await?;
+            if is_sure || began.elapsed() > CUT_WAIT {
+                return Ok(is_sure);
+            }
+            sleep(Duration::from_millis(2)).await;
         }
     }
 
@@ -108,7 +190,7 @@ impl LinuxCell {
 #[async_trait]
 impl Dial for LinuxCell {
     async fn dial(&self, _host: &str, port: u16) -> io::Result<Stream> {
-        if let Some((_, confinement)) = &self.pooled {
+        if let Some(Pooled { confinement, .. }) = &self.pooled {
             return self.dial_socket(confinement, port).await;
         }
         // A server that binds "localhost" may get either address.
@@ -126,9 +208,18 @@ impl Dial for LinuxCell {
 #[async_trait]
 impl Cell for LinuxCell {
     async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
-        let link =
-            self.live_link().await.map_err(|error| SpawnError::Machine(error.to_string()))?;
-        link.spawn(spawn).await
+        let failed = |error: io::Error| SpawnError::Machine(error.to_string());
+        let link = self.live_link().await.map_err(failed)?;
+        let mut is_over_disk_quota = false;
+        if let Some(Pooled { account, .. }) = &self.pooled {
+            if account.seems_over_disk() {
+                let account = account.clone();
+                is_over_disk_quota =
+                    on_thread(move || Ok(account.is_over_disk())).await.map_err(failed)?;
+            }
+            account.follow(link.supervisor, &link.verdict);
+        }
+        link.spawn(spawn, is_over_disk_quota).await
     }
 
     async fn signal(&self, command: ProcessId, signal: i32) {
@@ -143,27 +234,41 @@ impl Cell for LinuxCell {
         self.disk.clone()
     }
 
-    async fn destroy(&self) -> io::Result<()> {
-        let link = self.link.lock().await.take();
-        let obeyed = match link {
-            Some(link) => timeout(SUPERVISOR_WAIT, link.hang_up()).await.is_ok(),
-            None => true,
+    async fn restrict(&self, rules: Rules) -> io::Result<()> {
+        let gate = self.gate.as_ref().ok_or_else(|| io::Error::other(NO_POLICY))?;
+        if self.cut(gate, &rules).await? {
+            return Ok(());
+        }
+        // A socket that is out of our reach goes only with the processes that hide it.
+        self.vacate(&mut *self.supervision.lock().await).await?;
+        let is_sure = self.cut(gate, &rules).await?;
+        is_sure.then_some(()).ok_or_else(|| io::Error::other("a socket is still open"))
+    }
+
+    async fn stats(&self) -> io::Result<Stats> {
+        let supervisor = self.link().await.map(|link| link.supervisor);
+        let account = self.pooled.as_ref().map(|pooled| pooled.account.clone());
+        let read = move || {
+            Ok(account.map_or_else(|| meter::of_dedicated(supervisor), |account| account.stats()))
         };
-        let Some((uids, confinement)) = &self.pooled else {
+        on_thread(read).await
+    }
+
+    async fn destroy(&self) -> io::Result<()> {
+        let last = std::mem::replace(&mut *self.supervision.lock().await, Supervision::Destroyed);
+        let obeyed = match last {
+            Supervision::By(link) => timeout(SUPERVISOR_WAIT, link.hang_up()).await.is_ok(),
+            _ => true,
+        };
+        let Some(Pooled { uids, confinement, .. }) = &self.pooled else {
             return obeyed.then_some(()).ok_or_else(|| io::Error::other("commands may still run"));
         };
         let pair = confinement.uids;
         if !obeyed || !uids::has_no_process(pair.sandbox()) {
-            self.zygote.fork(&Role::Sweeper(pair)).await?;
-            let gone = async {
-                while !uids::has_no_process(pair.sandbox()) {
-                    sleep(Duration::from_millis(1)).await;
-                }
-            };
-            timeout(SWEEP_WAIT, gone).await.doing("waiting for its processes to end")?;
+            self.sweep(pair).await?;
         }
         let disk = self.disk.clone();
-        on_disk(&self.disk(), move |_| disk.remove_home()).await.doing("removing the home")?;
+        on_thread(move || disk.remove_home()).await.doing("removing the home")?;
         uids.give_back(pair)
     }
 }

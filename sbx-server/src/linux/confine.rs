@@ -3,14 +3,17 @@
 
 use std::io;
 
-use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid};
-use sbx_io::Doing;
+use rustix::process::{Gid, Resource, Rlimit, Uid};
+use rustix::thread::CapabilitySet;
+use sbx_io::{Doing, planted};
 
+use super::filters::Pass;
 use super::messages::Confinement;
 use super::uids::UidPair;
 use super::{ruleset, sys};
 
 const MIB: u64 = 1024 * 1024;
+const NICE: i32 = 10;
 
 /// Proof that this process's uids reach one sandbox and nothing else.
 pub struct Confined {
@@ -25,24 +28,45 @@ impl Confined {
 }
 
 /// Soft and hard alike, and never above what the job itself has.
-pub fn limit(resource: Resource, most: u64) -> (Resource, Rlimit) {
+fn limit(resource: Resource, most: u64) -> (Resource, Rlimit) {
     let most = rustix::process::getrlimit(resource).maximum.map_or(most, |job| job.min(most));
     (resource, Rlimit { current: Some(most), maximum: Some(most) })
 }
 
-/// The limits that each command takes on by itself, as they would starve the supervisor.
-pub fn command_limits(Confinement { quota, .. }: &Confinement) -> Vec<(Resource, Rlimit)> {
-    let data = quota.data_mb_per_process.map(|mb| limit(Resource::Data, u64::from(mb) * MIB));
-    [limit(Resource::Nproc, quota.processes.into())].into_iter().chain(data).collect()
+/// Leaves room for one more within the job's own limit.
+pub fn process_limit(Confinement { quota, .. }: &Confinement) -> u64 {
+    let (_, most) = limit(Resource::Nproc, u64::from(quota.max_procs) + 1);
+    most.maximum.unwrap_or(0).max(2) - 1
 }
 
-pub fn enter(confinement: &Confinement) -> io::Result<Confined> {
+/// For a dedicated sandbox with a network policy.
+pub fn hold_to_the_broker(landlock_abi: u32) -> io::Result<()> {
+    // A job has none of these. A server that was started by hand may.
+    let ways_out = CapabilitySet::NET_ADMIN
+        | CapabilitySet::NET_RAW
+        | CapabilitySet::SYS_ADMIN
+        | CapabilitySet::SYS_MODULE
+        | CapabilitySet::SYS_PTRACE
+        | CapabilitySet::SYS_RAWIO
+        | CapabilitySet::BPF;
+    let mut sets = rustix::thread::capabilities(None)?;
+    for set in [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable] {
+        set.remove(ways_out);
+    }
+    rustix::thread::set_capabilities(None, sets).doing("dropping capabilities")?;
+    ruleset::deny_connects(landlock_abi).doing("enforcing Landlock")
+}
+
+pub fn enter(confinement: &Confinement, pass: Pass) -> io::Result<Confined> {
     // When memory runs out, the kernel is to kill a sandbox's process before the server.
     std::fs::write("/proc/self/oom_score_adj", "1000").doing("setting the OOM score")?;
+    // However busy the sandboxes are, the server must get to answer and to measure them.
+    let nice = rustix::process::getpriority_process(None)?.max(NICE);
+    rustix::process::setpriority_process(None, nice).doing("lowering the priority")?;
     for (resource, most) in [
         limit(Resource::Core, 0),
         limit(Resource::Nofile, 4096),
-        limit(Resource::Fsize, 8192 * MIB),
+        limit(Resource::Fsize, u64::from(confinement.quota.max_disk_mb).max(8192) * MIB),
         limit(Resource::Cpu, 86_400),
     ] {
         rustix::process::setrlimit(resource, most).doing(format_args!("limiting {resource:?}"))?;
@@ -54,22 +78,25 @@ pub fn enter(confinement: &Confinement) -> io::Result<Confined> {
         ruleset::enforce(&confinement.home, confinement.landlock_abi)
             .doing("enforcing Landlock")?;
     }
-    take_uids(confinement.uids)
+    if planted("no-uid") {
+        return Ok(Confined { uid: Uid::ROOT });
+    }
+    take_uids(confinement.uids, pass)
 }
 
 /// With the sandbox's uid as its effective one only, this process can signal the sandbox and
 /// make files for it, while the sandbox can neither signal nor trace it.
-pub fn take_uids(uids: UidPair) -> io::Result<Confined> {
+pub fn take_uids(uids: UidPair, pass: Pass) -> io::Result<Confined> {
     let (uid, service) = (Uid::from_raw(uids.sandbox()), Uid::from_raw(uids.service()));
     let gid = Gid::from_raw(uids.sandbox());
     rustix::thread::set_thread_groups(&[]).doing("dropping groups")?;
     rustix::thread::set_thread_res_gid(gid, gid, gid).doing("changing the gid")?;
     rustix::thread::set_thread_res_uid(service, uid, service).doing("changing the uid")?;
     // Leaving root clears these, unless the job set securebits or the server was not root.
-    let none = rustix::thread::CapabilitySet::empty();
+    let none = CapabilitySet::empty();
     let none =
         rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none };
     rustix::thread::set_capabilities(None, none).doing("dropping capabilities")?;
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    sys::forbid_dumping(pass)?;
     Ok(Confined { uid })
 }

@@ -2,13 +2,15 @@
 //!
 //! A process group misses children that called `setsid`, and parentage misses orphans. So each
 //! command is tagged with its own soft `RLIMIT_LOCKS`, which Linux inherits and otherwise ignores.
+//! In a pool, a seccomp filter keeps commands from changing it.
 
-use std::collections::HashSet;
-use std::fs;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal};
+use rustix::process::{Pid, Resource, Signal};
 use sbx_protocol::ids::ProcessId;
+
+use super::filters::Pass;
+use super::{procfs, sys};
 
 /// A process stuck in the kernel dies later, and must not hold up the supervisor.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -17,12 +19,9 @@ fn tag_value(command: ProcessId) -> u64 {
     1_000_000 + command.0
 }
 
-pub fn tag_self(command: ProcessId) -> rustix::io::Result<()> {
-    let inherited = rustix::process::getrlimit(Resource::Locks);
-    rustix::process::setrlimit(
-        Resource::Locks,
-        Rlimit { current: Some(tag_value(command)), ..inherited },
-    )
+pub fn tag_self(command: ProcessId, pass: Pass) -> rustix::io::Result<()> {
+    let most = rustix::process::getrlimit(Resource::Locks).maximum;
+    sys::limit_locks(tag_value(command), most, pass)
 }
 
 pub fn kill_command(command: ProcessId, leader: Pid) {
@@ -41,19 +40,24 @@ pub fn kill_all() {
 /// Kills each descendant that `is_root` picks, with all below it, and waits until they are dead.
 fn kill_subtrees(is_root: impl Fn(Pid) -> bool) {
     let began = Instant::now();
-    let mut killed = HashSet::new();
+    let (mut killed, mut was_quiet) = (Vec::new(), false);
     loop {
-        let found = find(|pid| killed.contains(&pid) || is_root(pid));
-        let mut settled = true;
-        for pid in found {
+        let mut is_quiet = true;
+        for pid in find(|pid| killed.contains(&pid) || is_root(pid)) {
             let _ = rustix::process::kill_process(pid, Signal::KILL);
             // A new one may have forked since the search, so search again.
-            settled &= !killed.insert(pid) && is_dead(pid);
+            let is_new = !killed.contains(&pid);
+            killed.extend(is_new.then_some(pid));
+            is_quiet &= !is_new && is_dead(pid);
         }
-        if settled || began.elapsed() > PATIENCE {
+        // Twice, as a search misses a child whose parent dies in the middle of it.
+        if (is_quiet && was_quiet) || began.elapsed() > PATIENCE {
             return;
         }
-        std::thread::sleep(Duration::from_micros(100));
+        was_quiet = is_quiet;
+        if !is_quiet {
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 }
 
@@ -61,7 +65,7 @@ fn find(is_root: impl Fn(Pid) -> bool) -> Vec<Pid> {
     let mut found = Vec::new();
     let mut unvisited = vec![(rustix::process::getpid(), false)];
     while let Some((parent, parent_found)) = unvisited.pop() {
-        for child in children(parent) {
+        for child in procfs::children(parent) {
             let belongs = parent_found || is_root(child);
             found.extend(belongs.then_some(child));
             unvisited.push((child, belongs));
@@ -70,25 +74,15 @@ fn find(is_root: impl Fn(Pid) -> bool) -> Vec<Pid> {
     found
 }
 
-fn children(pid: Pid) -> Vec<Pid> {
-    let threads =
-        fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid())).into_iter().flatten().flatten();
-    let lists =
-        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
-    let lists: String = lists.collect();
-    lists.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
-}
-
 fn has_tag(pid: Pid, tag: &str) -> bool {
-    let limits =
-        fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_pid())).unwrap_or_default();
+    let limits = procfs::read(pid, "limits");
     let locks = limits.lines().find_map(|line| line.strip_prefix("Max file locks"));
     locks.and_then(|limits| limits.split_whitespace().next()) == Some(tag)
 }
 
 fn is_dead(pid: Pid) -> bool {
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
-    // The state follows the name, which may hold any byte.
-    let state = stat.iter().rposition(|byte| *byte == b')').and_then(|end| stat.get(end + 2));
-    matches!(state, None | Some(b'Z' | b'X'))
+    let status = procfs::read(pid, "status");
+    let is_zombie = status.contains("\nState:\tZ") || status.contains("\nState:\tX");
+    // The first thread is a zombie already while the others still run.
+    procfs::field(&status, "Threads").is_none_or(|threads| threads <= 1 && is_zombie)
 }

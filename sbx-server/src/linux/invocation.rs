@@ -29,10 +29,12 @@ pub struct Invocation {
     pub cwd: CStrings,
     pub pipe_input: bool,
     pub pipe_output: bool,
+    /// It may delete files, but write to none.
+    pub is_over_disk_quota: bool,
 }
 
 impl Invocation {
-    pub fn of(spawn: &Spawn) -> Self {
+    pub fn of(spawn: &Spawn, is_over_disk_quota: bool) -> Self {
         let program = program(spawn);
         let candidates = if program.is_empty()
             || program.contains('/')
@@ -53,6 +55,7 @@ impl Invocation {
             cwd: CStrings::join(spawn.cwd.as_deref().map(|cwd| [cwd])),
             pipe_input: spawn.pipe_input,
             pipe_output: spawn.pipe_output,
+            is_over_disk_quota,
         }
     }
 
@@ -112,13 +115,14 @@ impl Failure {
     pub fn explain(self, spawn: &Spawn) -> SpawnError {
         let cause = io::Error::from_raw_os_error(self.1).to_string();
         let (cause, failure) = match self {
+            Self(_, libc::EAGAIN) => ("the sandbox has reached max_procs".into(), None),
             Self(Step::Setup, _) => return SpawnError::Machine(cause),
             Self(Step::Cwd, _) => {
                 return SpawnError::Cwd { cwd: spawn.cwd.clone().unwrap_or_default(), cause };
             }
             Self(_, libc::ENOENT) => ("no such program".into(), Some(StartFailure::NotFound)),
             Self(_, libc::EACCES | libc::ENOEXEC) => (cause, Some(StartFailure::NotExecutable)),
-            Self(_, libc::EAGAIN) => ("the sandbox has reached max_procs".into(), None),
+
             _ => (cause, None),
         };
         SpawnError::Program { program: program(spawn).to_owned(), cause, failure }

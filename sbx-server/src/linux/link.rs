@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
+use rustix::process::Pid;
 use sbx_io::fd_passing::{Channel, Inbox};
 use sbx_io::lock;
 use sbx_protocol::ids::ProcessId;
+use sbx_protocol::quota::Exceeded;
 
 use tokio::net::unix::pipe;
 use tokio::sync::{SetOnce, oneshot};
@@ -19,10 +21,13 @@ use super::invocation::{Failure, Invocation};
 use super::messages::{Report, Request};
 use crate::seams::{Child, ExitStatus, InputPipe, OutputPipe, SIGKILL, Spawn, SpawnError};
 
-/// A sandbox can stop a child that has yet to execute, and its supervisor waits with it.
+/// A supervisor has to share the CPU with its sandbox, however busy that is.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Link {
+    pub supervisor: Pid,
+    /// Set if its sandbox is to be stopped for a quota.
+    pub verdict: Arc<SetOnce<Exceeded>>,
     channel: Channel,
     waiting: Mutex<Waiting>,
     closed: SetOnce<()>,
@@ -41,8 +46,14 @@ struct Start {
 }
 
 impl Link {
-    pub fn new(channel: Channel) -> Arc<Self> {
-        let link = Arc::new(Self { channel, waiting: Mutex::default(), closed: SetOnce::new() });
+    pub fn new((channel, supervisor): (Channel, Pid)) -> Arc<Self> {
+        let link = Arc::new(Self {
+            supervisor,
+            verdict: Arc::default(),
+            channel,
+            waiting: Mutex::default(),
+            closed: SetOnce::new(),
+        });
         let reader = link.clone();
         tokio::spawn(async move {
             let _ = read_reports(&reader.channel, &reader.waiting).await;
@@ -53,20 +64,45 @@ impl Link {
         link
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.closed.initialized()
+    pub fn is_over(&self) -> bool {
+        self.closed.initialized() || self.verdict.initialized()
     }
 
-    pub async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
+    /// Returns once the supervisor is gone, or should be.
+    pub async fn until_over(&self) {
+        tokio::select! {
+            _ = self.closed.wait() => {}
+            _ = self.verdict.wait() => {}
+        }
+    }
+
+    pub async fn spawn(&self, spawn: Spawn, is_over_disk_quota: bool) -> Result<Child, SpawnError> {
         let Spawn { id, pipe_input, pipe_output, .. } = spawn;
         let (outcome, answer) = oneshot::channel();
         lock(&self.waiting).starts.insert(id, Start { pipe_input, pipe_output, outcome });
         let asked = async {
-            self.channel.send(&Request::Spawn(Invocation::of(&spawn))).await.ok()?;
+            self.channel
+                .send(&Request::Spawn(Invocation::of(&spawn, is_over_disk_quota)))
+                .await
+                .ok()?;
             answer.await.ok()
         };
         let error = match timeout(PATIENCE, asked).await {
-            Ok(Some(Ok(Ok(child)))) => return Ok(child),
+            Ok(Some(Ok(Ok(child)))) => {
+                let (status, verdict) = (child.status, self.verdict.clone());
+                let status = async move {
+                    match (status.await, verdict.get()) {
+                        (ExitStatus::Signal(SIGKILL), Some(cause)) => {
+                            ExitStatus::OverQuota(SIGKILL, *cause)
+                        }
+                        (ExitStatus::Signal(libc::SIGXFSZ), _) if is_over_disk_quota => {
+                            ExitStatus::OverQuota(libc::SIGXFSZ, Exceeded::Disk)
+                        }
+                        (status, _) => status,
+                    }
+                };
+                return Ok(Child { status: Box::pin(status), ..child });
+            }
             Ok(Some(Ok(Err(error)))) => SpawnError::Machine(error.to_string()),
             Ok(Some(Err(failure))) => return Err(failure.explain(&spawn)),
             Ok(None) => SpawnError::Lost("was killed".into()),

@@ -2,25 +2,30 @@
 
 use std::fs::{DirBuilder, Permissions};
 use std::io;
+use std::net::IpAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sbx_io::{Doing, Random, SystemRandom};
+use sbx_io::{Doing, Random, SystemRandom, planted};
 use sbx_protocol::health::Landlock;
 use sbx_protocol::ids::MemberId;
 use sbx_protocol::job_settings::var;
-use sbx_protocol::pool::{self, MemberInfo};
+use sbx_protocol::network::Rules;
+use sbx_protocol::pool::{self, CreateRequest, MemberInfo};
+use sbx_protocol::quota::Quota;
 use sbx_protocol::token::hex_digest;
 
-use super::cell::LinuxCell;
-use super::messages::Confinement;
+use super::broker::{Broker, Gate, GuardedPorts};
+use super::cell::{LinuxCell, NO_POLICY, Pooled};
+use super::messages::{Confinement, Role};
+use super::meter::{Account, Meter};
 use super::uids::Uids;
 use super::zygote::Zygote;
-use super::{ruleset, sys};
+use super::{names, ruleset};
 use crate::Config;
-use crate::seams::{Cell, Machine, Quota};
+use crate::seams::{Cell, Machine, on_thread};
 
 const STATE: &str = "/sbx";
 const HOMES: &str = "/sbx/homes";
@@ -28,30 +33,40 @@ const UID_CLAIMS: &str = "/sbx/uids.lock";
 
 pub struct LinuxMachine {
     zygote: Arc<Zygote>,
+    broker: Option<Arc<Broker>>,
     landlock_abi: u32,
+    is_in_a_job: bool,
     /// The job's limit on open files, before the server raised its own.
     open_files: Option<u64>,
-    /// Only on a host.
-    uids: Option<Arc<Uids>>,
+    host: Option<(Arc<Uids>, Meter)>,
     /// Only on a host in a job: a file that exists once the host is retired.
     retirement: Option<PathBuf>,
 }
 
 impl LinuxMachine {
-    pub fn dedicated(open_files: Option<u64>) -> Self {
+    pub fn dedicated(config: &Config, landlock_abi: u32, open_files: Option<u64>) -> Self {
+        let is_policed = config.network.is_some() && landlock_abi >= ruleset::BROKER_ABI;
+        let broker = is_policed.then(|| Broker::new(None));
         Self {
-            zygote: Arc::default(),
-            landlock_abi: sys::landlock_abi(),
+            zygote: Zygote::new(false, broker.clone()),
+            broker,
+            landlock_abi,
+            is_in_a_job: config.job_env.contains_key(var::JOB_ID),
             open_files,
-            uids: None,
+            host: None,
             retirement: None,
         }
     }
 
-    /// Fails unless a sandbox can really be confined here.
-    pub async fn host(config: &Config, allow_unconfined: bool) -> io::Result<Self> {
-        let mut machine = Self::dedicated(None);
-        let (abi, needed) = (machine.landlock_abi, config.min_landlock_abi.max(1));
+    /// Fails unless a sandbox can really be confined here. `port` is the one that we listen on.
+    pub async fn host(
+        config: &Config,
+        abi: u32,
+        port: u16,
+        allow_unconfined: bool,
+    ) -> io::Result<Self> {
+        let mut machine = Self::dedicated(config, abi, None);
+        let needed = config.min_landlock_abi.max(1);
         if abi < needed && !allow_unconfined {
             return Err(io::Error::other(format!(
                 "a host needs Landlock ABI {needed}, and this kernel has {abi}; \
@@ -62,7 +77,12 @@ impl LinuxMachine {
             make_private_dir(Path::new(dir))
                 .doing(format_args!("a host needs root, to make {dir}"))?;
         }
-        machine.uids = Some(Arc::new(Uids::open(Path::new(UID_CLAIMS)).doing(UID_CLAIMS)?));
+        let uids = Arc::new(Uids::open(Path::new(UID_CLAIMS)).doing(UID_CLAIMS)?);
+        machine.host = Some((uids, Meter::start(HOMES)?));
+        if abi >= ruleset::BROKER_ABI {
+            machine.broker = Some(Broker::new(Some(GuardedPorts::new(port)?)));
+        }
+        machine.zygote = Zygote::new(true, machine.broker.clone());
         let name =
             |job: &String| hex_digest(&[job.as_bytes(), &config.address.port().to_be_bytes()]);
         machine.retirement = config
@@ -73,8 +93,9 @@ impl LinuxMachine {
             if !allow_unconfined {
                 return Err(error);
             }
-            eprintln!("sbx-server: going on without Landlock: {error}");
-            machine.landlock_abi = 0;
+            eprintln!("sbx-server: going on without Landlock and seccomp: {error}");
+            (machine.landlock_abi, machine.broker, machine.zygote) =
+                (0, None, Zygote::new(false, None));
             machine.try_a_sandbox().await?;
         }
         Ok(machine)
@@ -82,9 +103,22 @@ impl LinuxMachine {
 
     async fn try_a_sandbox(&self) -> io::Result<()> {
         let id = MemberId::from_random(<dyn Random>::bytes(&SystemRandom));
-        let quota = Quota { processes: 1, data_mb_per_process: None };
-        let (cell, _) = self.confine(&id, quota).await.doing("cannot confine a sandbox")?;
+        let (cell, _) = self
+            .confine(&id, CreateRequest::default().quota(), None)
+            .await
+            .doing("cannot confine a sandbox")?;
         cell.destroy().await
+    }
+
+    fn gate(
+        &self,
+        account: Option<Arc<Account>>,
+        rules: Option<Rules>,
+    ) -> io::Result<Option<Arc<Gate>>> {
+        match &self.broker {
+            None if rules.is_some() => Err(io::Error::other(NO_POLICY)),
+            broker => Ok(broker.as_ref().map(|broker| broker.open_gate(account, rules))),
+        }
     }
 }
 
@@ -111,24 +145,40 @@ impl Machine for LinuxMachine {
         self.retirement.as_ref().is_some_and(|file| file.exists())
     }
 
-    async fn whole(&self) -> io::Result<Arc<dyn Cell>> {
-        Ok(Arc::new(LinuxCell::dedicated(self.zygote.clone(), self.open_files).await?))
+    async fn pin_name(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        let (name, is_in_a_job) = (name.to_owned(), self.is_in_a_job);
+        on_thread(move || names::pin(&name, is_in_a_job)).await
+    }
+
+    async fn whole(&self, rules: Option<Rules>) -> io::Result<Arc<dyn Cell>> {
+        let gate = self.gate(None, rules)?;
+        let role = Role::Dedicated {
+            open_files: self.open_files,
+            policed_at_abi: gate.as_ref().map(|_| self.landlock_abi),
+        };
+        Ok(LinuxCell::new(self.zygote.clone(), role, gate, None).await?)
     }
 
     async fn confine(
         &self,
         id: &MemberId,
         quota: Quota,
+        rules: Option<Rules>,
     ) -> io::Result<(Arc<dyn Cell>, MemberInfo)> {
-        let uids =
-            self.uids.clone().ok_or_else(|| io::Error::other("this server is not a host"))?;
-        let home = format!("{HOMES}/{id}");
-        let landlock_abi = self.landlock_abi;
+        let (uids, meter) =
+            self.host.as_ref().ok_or_else(|| io::Error::other("this server is not a host"))?;
+        let (home, landlock_abi, pair) = (format!("{HOMES}/{id}"), self.landlock_abi, uids.take()?);
         let confinement =
-            Confinement { uids: uids.take()?, home: home.clone().into(), quota, landlock_abi };
+            Confinement { uids: pair, home: home.clone().into(), quota, landlock_abi };
+        let account = Account::new(pair.sandbox(), quota, confinement.home.clone());
+        let gate =
+            self.gate(Some(account.clone()), rules).inspect_err(|_| drop(uids.give_back(pair)))?;
+        if !planted("no-meter") {
+            meter.watch(&account);
+        }
         let info = MemberInfo {
             id: id.clone(),
-            uid: confinement.uids.sandbox(),
+            uid: pair.sandbox(),
             home,
             confinement: match landlock_abi {
                 0 => pool::Confinement::UidOnly,
@@ -136,6 +186,8 @@ impl Machine for LinuxMachine {
             },
             network: None,
         };
-        Ok((Arc::new(LinuxCell::pooled(self.zygote.clone(), uids, confinement).await?), info))
+        let role = Role::Pooled(confinement.clone());
+        let pooled = Pooled { uids: uids.clone(), confinement, account };
+        Ok((LinuxCell::new(self.zygote.clone(), role, gate, Some(pooled)).await?, info))
     }
 }

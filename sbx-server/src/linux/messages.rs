@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use sbx_protocol::ids::ProcessId;
+use sbx_protocol::quota::Quota;
 use serde::{Deserialize, Serialize};
 
 use super::invocation::{Failure, Invocation};
 use super::uids::UidPair;
-use crate::seams::{ExitStatus, Quota};
+use crate::seams::ExitStatus;
 
 /// What the zygote's next child is to be. It comes with the child's end of a socket.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -15,6 +16,8 @@ pub enum Role {
     /// A dedicated sandbox's supervisor. Its commands get the job's own limit on open files.
     Dedicated {
         open_files: Option<u64>,
+        /// With a network policy: the Landlock ABI.
+        policed_at_abi: Option<u32>,
     },
     Pooled(Confinement),
     /// Kills everything of these uids, a supervisor that hangs included.
@@ -30,8 +33,8 @@ pub struct Confinement {
     pub landlock_abi: u32,
 }
 
-/// A child's first message: whether it has taken up its role.
-pub type Ready = Result<(), String>;
+/// The first message of the zygote and of each child: its pid, once it has taken up its role.
+pub type Ready = Result<i32, String>;
 
 /// The end of the stream is a request too: end every process, then exit.
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,15 +7,23 @@
 //!
 //! The server holds the secrets and never forks into a sandbox. The zygote is a fresh, empty copy
 //! of the program that forks supervisors; each confines itself once and then starts commands.
+//! Threads of the server are the `broker` of the commands' network and the `meter` of their quotas.
 
+mod broker;
 mod cell;
 mod confine;
 mod descendants;
 mod disk;
+mod filters;
 mod invocation;
 mod link;
 mod machine;
 mod messages;
+mod meter;
+mod names;
+#[allow(unsafe_code)]
+mod notify;
+mod procfs;
 mod ruleset;
 #[allow(unsafe_code)]
 mod spawn;
@@ -26,5 +34,5 @@ mod sys;
 mod uids;
 mod zygote;
 
-pub use startup::{is_server_role, main};
+pub use startup::{is_server_role, main, main_at_abi};
 pub use sys::landlock_abi;

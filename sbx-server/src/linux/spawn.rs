@@ -9,21 +9,29 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use rustix::fs::Timespec;
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Rlimit, Signal, Uid};
+use rustix::process::{Pid, Resource, Rlimit, Signal, Uid, WaitId, WaitIdOptions};
 use rustix::thread::futex;
 
 use super::descendants;
+use super::filters::Pass;
 use super::invocation::{CStrings, Failure, Invocation, Step};
+use super::sys::last_errno;
+
+/// How often a supervisor looks whether its sandbox has stopped a child that has yet to execute.
+const STOP_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// What a child needs, whatever its command. None of the descriptors may be 0, 1 or 2.
 pub struct Setting<'a> {
     pub null: BorrowedFd<'a>,
     /// The child's ends for stdin, stdout and stderr, used if the command asks for them.
     pub pipes: [BorrowedFd<'a>; 3],
-    pub limits: &'a [(Resource, Rlimit)],
-    /// Becomes the real, effective and saved uid.
-    pub uid: Option<Uid>,
+    /// In a pool: the real, effective and saved uid, and how many processes it may have.
+    pub member: Option<(Uid, u64)>,
+    /// The sandbox has no other process.
+    pub is_alone: bool,
+    pub pass: Pass,
 }
 
 /// Far more than the child uses. Only the pages that it touches cost memory.
@@ -64,8 +72,8 @@ pub fn spawn(
     let borrowed = AtomicU32::new(1);
     let flags = libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
     let (top, unused) = (stack.0.as_mut_ptr_range().end, std::ptr::null_mut::<c_void>());
-    // SAFETY: the child has a stack of its own. Until it lets go, we only wait, in a raw system
-    // call that touches neither the heap nor thread-local storage, so it may use both in our place.
+    // SAFETY: the child has a stack of its own. Until it lets go, we only make raw system
+    // calls that touch neither the heap nor thread-local storage, so it may use both in our place.
     let pid = unsafe {
         libc::clone(
             child,
@@ -79,7 +87,13 @@ pub fn spawn(
     };
     let pid = Pid::from_raw(pid.max(0)).ok_or_else(last_errno)?;
     while borrowed.load(Ordering::Acquire) != 0 {
-        let _ = futex::wait(&borrowed, futex::Flags::empty(), 1, None);
+        let timeout = (!setting.is_alone).then_some(&STOP_CHECK);
+        let is_late =
+            futex::wait(&borrowed, futex::Flags::empty(), 1, timeout) == Err(Errno::TIMEDOUT);
+        let stopped = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG;
+        if is_late && matches!(rustix::process::waitid(WaitId::Pid(pid), stopped), Ok(Some(_))) {
+            let _ = rustix::process::kill_process(pid, Signal::KILL);
+        }
     }
     Ok(shared.invocation.map(|invocation| (invocation, shared.failure.map_or(Ok(pid), Err))))
 }
@@ -122,11 +136,27 @@ fn become_command(setting: &Setting<'_>, invocation: &Invocation) -> Result<(), 
     rustix::stdio::dup2_stdin(stream(0))?;
     rustix::stdio::dup2_stdout(stream(1))?;
     rustix::stdio::dup2_stderr(stream(2))?;
-    descendants::tag_self(invocation.id)?;
-    for (resource, limit) in setting.limits {
-        rustix::process::setrlimit(*resource, *limit)?;
+    descendants::tag_self(invocation.id, setting.pass)?;
+    let limit = |resource, soft, hard| {
+        rustix::process::setrlimit(resource, Rlimit { current: Some(soft), maximum: Some(hard) })
+    };
+    if invocation.is_over_disk_quota {
+        limit(Resource::Fsize, 0, 0)?;
     }
-    setting.uid.map_or(Ok(()), |uid| rustix::thread::set_thread_res_uid(uid, uid, uid))
+    let Some((uid, processes)) = setting.member else { return Ok(()) };
+    // A fork may go one past the quota, which is how the meter knows. A command that we start
+    // must not: the kernel notes at a change of uid how many others there are, and says so at exec.
+    limit(Resource::Nproc, processes - 1, processes + 1)?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+    if !setting.is_alone {
+        let nothing = [c"".as_ptr(), std::ptr::null()];
+        // SAFETY: the array ends in null. A directory cannot be executed, so this always returns.
+        unsafe { libc::execve(c"/".as_ptr(), nothing.as_ptr(), nothing.as_ptr()) };
+        if last_errno() == Errno::AGAIN {
+            return Err(Errno::AGAIN);
+        }
+    }
+    limit(Resource::Nproc, processes + 1, processes + 1)
 }
 
 /// Returns only if no candidate could be executed, with the most telling error.
@@ -150,8 +180,4 @@ fn execute(invocation: &Invocation, argv: &[*const c_char], env: &[*const c_char
         }
     }
     reported
-}
-
-fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)
 }

@@ -29,6 +29,7 @@ Environment:
   SBX_HOST_MODE         1 for a pool's host; otherwise the job is one sandbox
   SBX_CAPACITY          Sandboxes on a host [default: 64]
   SBX_IDLE_TIMEOUT      Exit after this many idle seconds [default: never]
+  SBX_NETWORK           A dedicated sandbox's policy: none, or {\"allow\": [...]}
   SBX_MAX_CONNECTIONS   [default: 512]
   SBX_MIN_LANDLOCK_ABI  The oldest Landlock ABI that a host accepts [default: 6]";
 
@@ -39,12 +40,17 @@ pub fn is_server_role(name: &OsStr) -> bool {
 
 /// Must be called before any thread is started.
 pub fn main() -> ExitCode {
+    main_at_abi(sys::landlock_abi())
+}
+
+/// As on a kernel with this Landlock ABI. Only the isolation suite pretends to an older one.
+pub fn main_at_abi(abi: u32) -> ExitCode {
     let args: Vec<OsString> = std::env::args_os().collect();
     let args: Vec<&str> = args.iter().map(|arg| arg.to_str().unwrap_or("?")).collect();
     let outcome = match args.as_slice() {
         [zygote::PROGRAM] => zygote::main(),
-        [_] => serve(false),
-        [_, "--allow-unconfined"] => serve(true),
+        [_] => serve(abi, false),
+        [_, "--allow-unconfined"] => serve(abi, true),
         [_, "-h" | "--help"] => print(USAGE),
         [_, "-V" | "--version"] => print(concat!("sbx-server ", env!("CARGO_PKG_VERSION"))),
         _ => Err(io::Error::other("unexpected arguments; see --help")),
@@ -62,7 +68,7 @@ fn print(text: &str) -> io::Result<()> {
     io::Write::write_all(&mut io::stdout(), format!("{text}\n").as_bytes())
 }
 
-fn serve(allow_unconfined: bool) -> io::Result<()> {
+fn serve(abi: u32, allow_unconfined: bool) -> io::Result<()> {
     let env = std::env::vars_os().map(|(name, value)| (to_text(name), to_text(value)));
     let config = Config::from_env(env.collect()).map_err(io::Error::other)?;
     rustix::thread::set_name(c"sbx-server")?;
@@ -82,8 +88,11 @@ fn serve(allow_unconfined: bool) -> io::Result<()> {
         let listener =
             sbx_io::listen(config.address).doing(format!("listening on {}", config.address))?;
         let machine = match config.host_mode {
-            true => LinuxMachine::host(&config, allow_unconfined).await?,
-            false => LinuxMachine::dedicated(open_files),
+            true => {
+                LinuxMachine::host(&config, abi, listener.local_addr()?.port(), allow_unconfined)
+                    .await?
+            }
+            false => LinuxMachine::dedicated(&config, abi, open_files),
         };
         let seams = Seams {
             machine: Arc::new(machine),

@@ -8,11 +8,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, Uid, WaitOptions};
 use sbx_io::fd_passing::{self, Inbox};
 use sbx_protocol::ids::ProcessId;
 
 use super::confine::{self, Confined};
+use super::filters::Pass;
 use super::invocation::{Invocation, Step};
 use super::messages::{Confinement, Report, Request};
 use super::spawn::{self, Attempt, Setting, Stack};
@@ -26,7 +27,9 @@ struct Pipe {
 
 pub struct Supervisor {
     confined: Option<Confined>,
-    limits: Vec<(Resource, Rlimit)>,
+    /// In a pool, what each command takes on by itself.
+    member: Option<(Uid, u64)>,
+    pass: Pass,
     null: OwnedFd,
     child_ended: OwnedFd,
     running: BTreeMap<ProcessId, Pid>,
@@ -39,23 +42,31 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn dedicated(open_files: Option<u64>) -> io::Result<Self> {
+    pub fn dedicated(
+        open_files: Option<u64>,
+        policed_at_abi: Option<u32>,
+        pass: Pass,
+    ) -> io::Result<Self> {
         let raised = rustix::process::getrlimit(Resource::Nofile);
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files, ..raised })?;
-        Self::new(None, Vec::new())
+        policed_at_abi.map(confine::hold_to_the_broker).transpose()?;
+        Self::new(None, None, pass)
     }
 
-    pub fn pooled(confinement: &Confinement) -> io::Result<Self> {
-        Self::new(Some(confine::enter(confinement)?), confine::command_limits(confinement))
+    pub fn pooled(confinement: &Confinement, pass: Pass) -> io::Result<Self> {
+        let confined = confine::enter(confinement, pass)?;
+        let member = (confined.uid, confine::process_limit(confinement));
+        Self::new(Some(confined), Some(member).filter(|_| !sbx_io::planted("no-uid")), pass)
     }
 
-    fn new(confined: Option<Confined>, limits: Vec<(Resource, Rlimit)>) -> io::Result<Self> {
+    fn new(confined: Option<Confined>, member: Option<(Uid, u64)>, pass: Pass) -> io::Result<Self> {
         // SIGCONT and process groups reach across uids within one session.
         rustix::process::setsid()?;
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         Ok(Self {
             confined,
-            limits,
+            member,
+            pass,
             null: File::options().read(true).write(true).open("/dev/null")?.into(),
             child_ended: sys::block_signals_and_watch_children()?,
             running: BTreeMap::new(),
@@ -151,8 +162,9 @@ impl Supervisor {
         let setting = Setting {
             null: self.null.as_fd(),
             pipes: [child_end(stdin, true)?, child_end(stdout, false)?, child_end(stderr, false)?],
-            limits: &self.limits,
-            uid: self.confined.as_ref().map(|confined| confined.uid),
+            member: self.member,
+            is_alone: self.childless,
+            pass: self.pass,
         };
         spawn::spawn(&mut self.stack, &setting, command)
     }

@@ -4,7 +4,11 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
-fn check(returned: libc::c_int) -> io::Result<libc::c_int> {
+use rustix::io::Errno;
+
+use super::filters::Pass;
+
+pub fn check(returned: libc::c_int) -> io::Result<libc::c_int> {
     if returned == -1 { Err(io::Error::last_os_error()) } else { Ok(returned) }
 }
 
@@ -92,4 +96,49 @@ pub fn lock_byte(file: impl AsFd, offset: u32, locked: bool) -> io::Result<bool>
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
         Err(error) => Err(error),
     }
+}
+
+pub fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::INVAL)
+}
+
+/// Sets this process's `RLIMIT_LOCKS`, past our own filter.
+pub fn limit_locks(soft: u64, hard: Option<u64>, pass: Pass) -> Result<(), Errno> {
+    let (limit, none) = ([soft, hard.unwrap_or(u64::MAX)], 0usize);
+    let resource = libc::RLIMIT_LOCKS as usize;
+    // SAFETY: an `rlimit64` is these two integers, which are only read.
+    let set = unsafe {
+        libc::syscall(libc::SYS_prlimit64, none, resource, limit.as_ptr(), none, none, pass.0)
+    };
+    if set == 0 { Ok(()) } else { Err(last_errno()) }
+}
+
+/// Keeps others of our uid out of this process's memory, past our own filter.
+pub fn forbid_dumping(pass: Pass) -> io::Result<()> {
+    let none = 0usize;
+    // SAFETY: no memory is involved.
+    unsafe {
+        libc::syscall(libc::SYS_prctl, libc::PR_SET_DUMPABLE, none, none, none, none, pass.0)
+    };
+    let is_done =
+        rustix::process::dumpable_behavior()? == rustix::process::DumpableBehavior::NotDumpable;
+    is_done.then_some(()).ok_or_else(|| io::Error::other("the process stays dumpable"))
+}
+
+/// Runs `work` with this thread's file ids changed. Without `CAP_SYS_PTRACE`, only a process's own
+/// ids open its entries in `/proc`.
+pub fn as_owner<T>(uid: u32, gid: u32, work: impl FnOnce() -> T) -> T {
+    // SAFETY: no memory is involved, and neither call reaches other threads.
+    let switch = |uid, gid| unsafe {
+        (libc::setfsuid(uid).cast_unsigned(), libc::setfsgid(gid).cast_unsigned())
+    };
+    let (own_uid, own_gid) = switch(uid, gid);
+    let outcome = work();
+    switch(own_uid, own_gid);
+    outcome
+}
+
+/// A thread of its own, for work that a sandbox can make wait: it must not take one from a pool.
+pub fn in_background(work: Box<dyn FnOnce() + Send>) -> io::Result<()> {
+    std::thread::Builder::new().stack_size(256 * 1024).spawn(work).map(drop)
 }

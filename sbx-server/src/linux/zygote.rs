@@ -5,12 +5,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rustix::process::Pid;
 use sbx_io::fd_passing::{self, Channel, Inbox};
-use sbx_io::{Doing, lock};
+use sbx_io::{Doing, lock, planted, planted_variable};
 
+use super::broker::Broker;
+use super::filters::{self, Filtering, Pass};
 use super::messages::{Ready, Role};
 use super::supervisor::Supervisor;
 use super::{confine, sys};
@@ -19,41 +22,68 @@ pub const PROGRAM: &str = "sbx-supervisor";
 const READY_WAIT: Duration = Duration::from_secs(30);
 
 /// The server's handle on the zygote.
-#[derive(Default)]
-pub struct Zygote(Mutex<Option<UnixStream>>);
+pub struct Zygote {
+    is_pooled: bool,
+    broker: Option<Arc<Broker>>,
+    socket: Mutex<Option<UnixStream>>,
+}
 
 impl Zygote {
+    pub fn new(is_pooled: bool, broker: Option<Arc<Broker>>) -> Arc<Self> {
+        Arc::new(Self { is_pooled, broker, socket: Mutex::default() })
+    }
+
     /// Returns once the child has taken up `role`.
-    pub async fn fork(&self, role: &Role) -> io::Result<Channel> {
+    pub async fn fork(&self, role: &Role) -> io::Result<(Channel, Pid)> {
         let (ours, theirs) = Channel::pair()?;
         self.request(role, &theirs)?;
         drop(theirs);
         // The child says nothing more until it is asked, so this inbox can go.
         let mut inbox = Inbox::default();
         let ready = tokio::time::timeout(READY_WAIT, ours.receive::<Ready>(&mut inbox)).await;
-        ready
-            .doing("starting a supervisor")?
-            .doing("starting a supervisor")?
-            .map_err(io::Error::other)?;
-        Ok(ours)
+        let ready = ready.doing("starting a supervisor")?.doing("starting a supervisor")?;
+        Ok((
+            ours,
+            Pid::from_raw(ready.map_err(io::Error::other)?).ok_or(io::ErrorKind::InvalidData)?,
+        ))
     }
 
     fn request(&self, role: &Role, socket: &OwnedFd) -> io::Result<()> {
         let send = |zygote: &UnixStream| fd_passing::send(zygote, role, &[socket.as_fd()]);
-        let mut zygote = lock(&self.0);
-        // A dedicated sandbox's commands can kill it.
-        if zygote.as_ref().is_some_and(|zygote| send(zygote).is_ok()) {
-            return Ok(());
+        let mut zygote = lock(&self.socket);
+        match zygote.as_ref().map(send) {
+            Some(Ok(())) => Ok(()),
+            // Its commands may have changed the loader, and a new zygote starts out unfiltered.
+            Some(lost) if self.broker.is_some() && !self.is_pooled => {
+                lost.doing("the zygote is gone")
+            }
+            // A dedicated sandbox's commands can kill it.
+            _ => send(zygote.insert(self.start().doing("starting the zygote")?)),
         }
-        send(zygote.insert(start().doing("starting the zygote")?))
     }
-}
 
-fn start() -> io::Result<UnixStream> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut zygote = Command::new("/proc/self/exe");
-    zygote.arg0(PROGRAM).env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
-    Ok(ours)
+    fn start(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        Command::new("/proc/self/exe")
+            .arg0(PROGRAM)
+            .env_clear()
+            .envs(planted_variable())
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()?;
+        fd_passing::send(
+            &ours,
+            &Filtering { is_pooled: self.is_pooled, is_brokered: self.broker.is_some() },
+            &[],
+        )?;
+        let mut inbox = Inbox::default();
+        ours.set_read_timeout(Some(READY_WAIT))?;
+        inbox.receive_blocking::<Ready>(&ours)?.map_err(io::Error::other)?;
+        if let Some(broker) = self.broker.clone().filter(|_| !planted("no-broker")) {
+            broker.listen(inbox.take_fd()?)?;
+        }
+        Ok(ours)
+    }
 }
 
 pub fn main() -> io::Result<()> {
@@ -65,13 +95,21 @@ pub fn main() -> io::Result<()> {
     // What a dead supervisor leaves behind comes to us.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     sys::reap_children_automatically();
-    let mut inbox = Inbox::default();
-    while let Ok(role) = inbox.receive_blocking::<Role>(rustix::stdio::stdin()) {
+    let (server, mut inbox) = (rustix::stdio::stdin(), Inbox::default());
+    let pass = match filters::install(inbox.receive_blocking(server)?) {
+        // No supervisor may inherit the listener, so it is closed here.
+        Ok((pass, listener)) => {
+            fd_passing::send(server, &ready(), listener.as_ref().map(AsFd::as_fd).as_slice())?;
+            pass
+        }
+        Err(error) => return report(server, Err(format!("installing seccomp filters: {error}"))),
+    };
+    while let Ok(role) = inbox.receive_blocking::<Role>(server) {
         let socket = inbox.take_fd()?;
         match process.fork() {
             Ok(true) => {
                 drop(inbox);
-                return take_up(role, socket);
+                return take_up(role, socket, pass);
             }
             Ok(false) => {}
             Err(error) => drop(report(&socket, Err(format!("fork: {error}")))),
@@ -80,24 +118,30 @@ pub fn main() -> io::Result<()> {
     Ok(())
 }
 
-fn report(socket: &OwnedFd, ready: Ready) -> io::Result<()> {
+fn ready() -> Ready {
+    Ok(rustix::process::getpid().as_raw_pid())
+}
+
+fn report(socket: impl AsFd, ready: Ready) -> io::Result<()> {
     fd_passing::send(socket, &ready, &[])
 }
 
-fn take_up(role: Role, socket: OwnedFd) -> io::Result<()> {
+fn take_up(role: Role, socket: OwnedFd, pass: Pass) -> io::Result<()> {
     // Our stdin is the zygote's socket, which no confined process may hold; stdout is /dev/null.
     rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
     let supervisor = match role {
-        Role::Dedicated { open_files } => Supervisor::dedicated(open_files).map(Some),
-        Role::Pooled(confinement) => Supervisor::pooled(&confinement).map(Some),
-        Role::Sweeper(uids) => confine::take_uids(uids).map(|confined| {
+        Role::Dedicated { open_files, policed_at_abi } => {
+            Supervisor::dedicated(open_files, policed_at_abi, pass).map(Some)
+        }
+        Role::Pooled(confinement) => Supervisor::pooled(&confinement, pass).map(Some),
+        Role::Sweeper(uids) => confine::take_uids(uids, pass).map(|confined| {
             confined.kill_sandbox();
             None
         }),
     };
     match supervisor {
         Ok(supervisor) => {
-            report(&socket, Ok(()))?;
+            report(&socket, ready())?;
             supervisor.into_iter().for_each(|supervisor| supervisor.serve(&socket));
             Ok(rustix::net::shutdown(&socket, rustix::net::Shutdown::Both)?)
         }

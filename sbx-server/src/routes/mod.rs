@@ -13,6 +13,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 use sbx_io::{Body, body, planted};
 use sbx_protocol::health::{Details, Health, ServerMode, feature};
 use sbx_protocol::job_settings::var;
+use sbx_protocol::network::Narrowing;
 use sbx_protocol::query::Query;
 use sbx_protocol::{PROTOCOL, TOKEN_HEADER, headers, json, limits};
 use serde::Serialize;
@@ -48,6 +49,18 @@ async fn route(server: &Server, request: Request<Body>) -> Reply {
             }
         }
         _ if !has_job_token => Err(ApiError::forbidden()),
+        (Role::Host(host), ["v1", "host", "sandboxes", id, "network"]) => {
+            let unknown = || ApiError::not_found(format!("no sandbox {id}"));
+            narrow(
+                server,
+                id.parse().ok().and_then(|id| host.get(&id)).ok_or_else(unknown)?,
+                request,
+            )
+            .await
+        }
+        (Role::Dedicated(sandbox), ["v1", "network"]) => {
+            narrow(server, sandbox.clone(), request).await
+        }
         (Role::Host(host), ["v1", rest @ ..]) => host_route(host, rest, request).await,
         (Role::Dedicated(sandbox), ["v1", rest @ ..]) => {
             sandbox_route(sandbox, sandbox.activity.busy(), rest, request).await
@@ -105,6 +118,7 @@ async fn sandbox_route(
         ("POST", ["processes", id, "stdin"]) => {
             commands::stdin(sandbox, id.parse()?, query, request.into_body()).await
         }
+        ("GET", ["stats"]) => ok(&sandbox.cell.stats().await.map_err(ApiError::internal)?),
         ("GET", ["files", "read"]) => files::read(sandbox, query).await,
         ("GET", ["files", "list"]) => files::list(sandbox, query).await,
         ("GET", ["files", "stat"]) => files::stat(sandbox, query).await,
@@ -126,10 +140,26 @@ async fn sandbox_route(
     Ok(response?.map(|body| body::holding(body, busy)))
 }
 
+async fn narrow(server: &Server, sandbox: Arc<Sandbox>, request: Request<Body>) -> Reply {
+    if request.method() != Method::PUT {
+        return Err(no_route(&request));
+    }
+    let (narrowing, _): (Narrowing, _) =
+        read_json(request.into_body(), limits::JSON_BODY_BYTES).await?;
+    let (machine, policy) = (server.seams.machine.clone(), narrowing.network.clone());
+    // In a task of its own, so that a caller who disconnects cannot leave it half done.
+    let narrowed = tokio::spawn(async move {
+        let _busy = sandbox.activity.busy();
+        sandbox.narrow(policy, &*machine).await
+    });
+    narrowed.await.map_err(ApiError::internal)??;
+    ok(&narrowing)
+}
+
 fn health(server: &Server, has_job_token: bool) -> Health {
-    let (mode, sandboxes, room) = match &server.role {
-        Role::Dedicated(_) => (ServerMode::Dedicated, 0, None),
-        Role::Host(host) => (ServerMode::Host, host.len(), Some(host.room())),
+    let (mode, sandboxes, room, network) = match &server.role {
+        Role::Dedicated(sandbox) => (ServerMode::Dedicated, 0, None, sandbox.policy()),
+        Role::Host(host) => (ServerMode::Host, host.len(), Some(host.room()), None),
     };
     let details = has_job_token.then(|| Details {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -138,7 +168,7 @@ fn health(server: &Server, has_job_token: bool) -> Health {
         mode,
         auth: "required".into(),
         landlock: server.seams.machine.landlock(),
-        network: None,
+        network,
         features: feature::ALL.iter().map(ToString::to_string).collect(),
         boot: Some(server.boot.clone()),
         room,

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use http::{Request, StatusCode};
 use sbx_io::{Body, body, planted};
 use sbx_protocol::ids::MemberId;
-use sbx_protocol::json::{self, Invalid};
+use sbx_protocol::json;
 use sbx_protocol::limits;
 use sbx_protocol::pool::{
     CreateRequest, CreateResponse, DeleteRequest, MemberDeleted, MemberToken, MembersDeleted,
-    NO_NETWORK_POLICY,
 };
 use sbx_protocol::query::Query;
 use serde::Serialize;
@@ -23,9 +22,7 @@ pub async fn create(host: &Arc<Host>, request: Request<Body>) -> Reply {
     let (head, body) = request.into_parts();
     let (request, bytes): (CreateRequest, _) = read_json(body, limits::JSON_BODY_BYTES).await?;
     request.check()?;
-    if request.network.is_some() {
-        return Err(Invalid::field("network", NO_NETWORK_POLICY).into());
-    }
+
     let wanted = request.count.unwrap_or(1);
     let answer = |ids: &[MemberId], has_key: bool| {
         let sandboxes = host.hand_over(ids);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -11,10 +12,10 @@ use async_trait::async_trait;
 use sbx_io::{Dial, Stream, lock};
 use sbx_protocol::health::Landlock;
 use sbx_protocol::ids::{JobId, MemberId, ProcessId, SandboxId};
+use sbx_protocol::network::Rules;
 use sbx_protocol::pool::{Confinement, MemberInfo};
-use sbx_server::seams::{
-    Cell, Child, Disk, ExitStatus, Machine, Quota, SIGKILL, Spawn, SpawnError,
-};
+use sbx_protocol::quota::{Quota, Stats};
+use sbx_server::seams::{Cell, Child, Disk, ExitStatus, Machine, SIGKILL, Spawn, SpawnError};
 use tokio::io::duplex;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
@@ -77,7 +78,11 @@ impl Machine for SimMachine {
         self.retired.load(Ordering::Relaxed)
     }
 
-    async fn whole(&self) -> io::Result<Arc<dyn Cell>> {
+    async fn pin_name(&self, _: &str) -> io::Result<Vec<IpAddr>> {
+        Err(io::Error::other("it does not resolve"))
+    }
+
+    async fn whole(&self, _: Option<Rules>) -> io::Result<Arc<dyn Cell>> {
         self.cell(None, "/", None)
     }
 
@@ -85,10 +90,11 @@ impl Machine for SimMachine {
         &self,
         id: &MemberId,
         quota: Quota,
+        _: Option<Rules>,
     ) -> io::Result<(Arc<dyn Cell>, MemberInfo)> {
         let uid = 20_000 + self.cells_made.fetch_add(1, Ordering::Relaxed);
         let home = format!("/sbx/homes/{id}");
-        let cell = self.cell(Some(id.clone()), &home, (quota.processes as usize).checked_sub(1))?;
+        let cell = self.cell(Some(id.clone()), &home, (quota.max_procs as usize).checked_sub(1))?;
         sleep(WORK).await;
         Ok((
             cell,
@@ -167,6 +173,16 @@ impl Cell for SimCell {
 
     fn disk(&self) -> Arc<dyn Disk> {
         self.disk.clone()
+    }
+
+    // A script has no network.
+    async fn restrict(&self, _: Rules) -> io::Result<()> {
+        Ok(())
+    }
+
+    async fn stats(&self) -> io::Result<Stats> {
+        let processes = lock(&self.running).as_ref().map_or(0, BTreeMap::len) as u64;
+        Ok(Stats { processes, ..Stats::default() })
     }
 
     async fn destroy(&self) -> io::Result<()> {

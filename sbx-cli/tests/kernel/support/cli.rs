@@ -101,3 +101,12 @@ impl Drop for User {
         let _ = self.command("sbx local stop").output();
     }
 }
+
+/// Runs `script` on a machine from which one other host can be reached, as `example.test`.
+pub fn online(script: &str) -> String {
+    let user = User::root();
+    std::fs::write(user.path("network.sh"), include_str!("network.sh")).unwrap();
+    std::fs::write(user.path("stray.py"), include_str!("stray_packets.py")).unwrap();
+    std::fs::write(user.path("script"), script).unwrap();
+    user.sh("unshare --mount --net --pid --fork --mount-proc bash network.sh bash -eu script 2>&1")
+}

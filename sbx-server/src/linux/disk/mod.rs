@@ -3,6 +3,7 @@
 
 mod locate;
 mod remove;
+mod walk;
 mod writer;
 
 use std::ffi::{OsStr, OsString};
@@ -18,20 +19,23 @@ use rustix::io::Errno;
 use sbx_protocol::files::{self, Kind};
 
 use self::locate::{Home, Located};
+pub use self::walk::walk_home;
+use super::meter::Account;
 use crate::seams::{Disk, FileReader, FileWriter, Listing, Metadata, OpenFile, WriteOptions};
 
 pub struct LinuxDisk {
     /// `None` in a dedicated sandbox, which may reach every file.
     home: Option<Home>,
+    account: Option<Arc<Account>>,
 }
 
 impl LinuxDisk {
     pub fn whole() -> Self {
-        Self { home: None }
+        Self { home: None, account: None }
     }
 
-    pub fn home(path: PathBuf, uid: u32) -> Self {
-        Self { home: Some(Home::new(path, uid)) }
+    pub fn home(path: PathBuf, account: Arc<Account>) -> Self {
+        Self { home: Some(Home::new(path, account.uid)), account: Some(account) }
     }
 
     pub(super) fn make_home(&self, dirs: &[&str]) -> io::Result<()> {

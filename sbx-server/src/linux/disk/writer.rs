@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
@@ -15,11 +16,13 @@ use sbx_protocol::ids::UploadId;
 
 use super::locate::{Home, Located};
 use super::{LinuxDisk, require_regular};
+use crate::linux::meter::Account;
 use crate::seams::{FileWriter, WriteOptions};
 
 pub struct InPlace {
     file: File,
     mode: Option<files::Mode>,
+    account: Option<Arc<Account>>,
 }
 
 impl InPlace {
@@ -44,12 +47,17 @@ impl InPlace {
         {
             rustix::fs::fchown(&file, Some(uid), Some(gid))?;
         }
-        Ok(Self { file, mode: options.mode })
+        Ok(Self { file, mode: options.mode, account: disk.account.clone() })
     }
 }
 
 impl FileWriter for InPlace {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        if self.account.as_ref().is_some_and(|account| !account.reserve_disk(bytes.len() as u64)) {
+            return Err(io::Error::other(
+                "it would put the sandbox over its disk quota (max_disk_mb)",
+            ));
+        }
         self.file.write_all_at(bytes, offset)
     }
 
@@ -85,7 +93,11 @@ impl Staged {
             rustix::fs::openat(&at.dir, &staging_name, flags, Mode::RUSR | Mode::WUSR)?.into();
         // New content does not inherit setuid and setgid bits.
         let inherited = files::Mode::new(old.map_or(0o644, |old| old.st_mode & 0o777));
-        let staging = InPlace { file, mode: Some(options.mode.unwrap_or(inherited)) };
+        let staging = InPlace {
+            file,
+            mode: Some(options.mode.unwrap_or(inherited)),
+            account: disk.account.clone(),
+        };
         let Located { dir, name } = at;
         let staged = Self { staging, dir, staging_name, name: name.to_owned() };
 
