@@ -79,7 +79,7 @@ fn run(options: &Options) -> Result<bool, Trouble> {
             () = run_all => Ok(()),
             _ = tokio::signal::ctrl_c() => Err(Trouble::CannotRun("interrupted".into())),
         };
-        stage.host.delete_all().await;
+        stage.strike().await;
         outcome.map(|()| report)
     })?;
     report.print(options.json)?;

@@ -52,7 +52,7 @@ pub struct Stage {
     pub own_server: Option<OwnServer>,
     /// Stands for a service that is no sandbox's.
     pub service: TcpListener,
-    _others: Vec<Process>,
+    others: Vec<Process>,
     _sockets: Vec<UnixListener>,
     pub scratch: TempDir,
 }
@@ -151,7 +151,7 @@ impl Stage {
                 .and_then(|found| found.min()),
             abi: details.landlock.abi,
             features: details.features,
-            _others: others,
+            others,
             _sockets: sockets,
             host,
             attacker,
@@ -162,6 +162,12 @@ impl Stage {
             service,
             scratch,
         })
+    }
+
+    pub async fn strike(mut self) {
+        // One has the attacker's uid, which is not given back while even a zombie has it.
+        self.others.clear();
+        self.host.delete_all().await;
     }
 
     pub fn act_unconfined(&self, action: &Action) -> Result<String, Trouble> {

@@ -76,9 +76,9 @@ fn a_running_host_is_tested_and_left_as_it_was() {
     let script = r#"export SBX_TOKEN=t
         SBX_HOST_MODE=1 SBX_BIND=127.0.0.1 SBX_PORT=9100 bash -c 'exec -a sbx-server sbx' 2>log & until [ -s log ]; do sleep 0.02; done
         list() { curl -s -H 'x-sandbox-token: t' 127.0.0.1:9100/v1/sandboxes "$@"; }
-        list -d '' >/dev/null; before=$(list; ls /tmp /dev/shm)
+        list -d '' >/dev/null; before=$(list; ls /sbx/homes /dev/shm)
         sbx-isolation --url http://127.0.0.1:9100 --only control-port,tmp-create,sandbox-token,kill-leaves-nothing | tail -1
-        [ "$(list; ls /tmp /dev/shm)" = "$before" ]
+        [ "$(list; ls /sbx/homes /dev/shm; find /tmp -maxdepth 1 -name 'sbx-isolation.*')" = "$before" ]
         SBX_TOKEN=wrong sbx-isolation --url http://127.0.0.1:9100 2>&1 || echo $?
         kill $!; wait"#;
     let said = "PASSED: 4 hold, 0 open, 0 breached, 0 could not run\nsbx-isolation: the host refuses the token\n2";

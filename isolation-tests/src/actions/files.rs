@@ -30,8 +30,10 @@ pub enum FileAction {
 }
 
 pub fn attempt(action: FileAction, path: &Path) -> io::Result<()> {
+    // Device 0 would be a whiteout, which Landlock may count as a regular file.
+    let null = rustix::fs::makedev(1, 3);
     let make =
-        |kind| rustix::fs::mknodat(CWD, path, kind, Mode::empty(), 0).map_err(io::Error::from);
+        |kind| rustix::fs::mknodat(CWD, path, kind, Mode::empty(), null).map_err(io::Error::from);
     // Landlock is asked first, so these errors mean that it has let the call through.
     let past_landlock = |errno, outcome: io::Result<()>| {
         outcome

@@ -86,7 +86,7 @@ pub fn be(hog: Hog) -> io::Result<()> {
                     && let Ok(is_child) = sys::fork()
                 {
                     doublings -= 1;
-                    is_child.then(dot).transpose()?;
+                    (!is_child).then(dot).transpose()?;
                 }
             }
         }

@@ -20,7 +20,7 @@ use super::disk::LinuxDisk;
 use super::link::Link;
 use super::messages::{Confinement, Request, Role};
 use super::meter::{self, Account};
-use super::uids::{self, UidPair, Uids};
+use super::uids::{self, Uids};
 use super::zygote::Zygote;
 use crate::seams::{Cell, Child, Disk, PROXY_DIR, Spawn, SpawnError, TMP_DIR, on_thread};
 
@@ -117,27 +117,31 @@ impl LinuxCell {
     /// Ends every process, and keeps the files.
     async fn vacate(&self, supervision: &mut Supervision) -> io::Result<()> {
         let Supervision::By(link) = &*supervision else { return Ok(()) };
-        match &self.pooled {
-            Some(pooled) => {
-                self.sweep(pooled.confinement.uids).await?;
-                pooled.account.note_stop(link.verdict.get().copied());
-            }
-            None => timeout(SWEEP_WAIT, link.hang_up())
-                .await
-                .doing("waiting for its processes to end")?,
-        }
+        self.end_processes(Some(link)).await?;
+        self.pooled.iter().for_each(|pooled| pooled.account.note_stop(link.verdict.get().copied()));
         *supervision = Supervision::Vacant;
         Ok(())
     }
 
-    async fn sweep(&self, pair: UidPair) -> io::Result<()> {
-        self.zygote.fork(&Role::Sweeper(pair)).await?;
-        let gone = async {
-            while !uids::has_no_process(pair.sandbox()) {
-                sleep(Duration::from_millis(1)).await;
-            }
+    /// Through the supervisor, which also reports each exit; failing that, in a pool, without it.
+    async fn end_processes(&self, link: Option<&Arc<Link>>) -> io::Result<()> {
+        let obeyed = match link {
+            Some(link) => timeout(SUPERVISOR_WAIT, link.hang_up()).await.is_ok(),
+            None => true,
         };
-        timeout(SWEEP_WAIT, gone).await.doing("waiting for its processes to end")
+        let Some(pair) = self.pooled.as_ref().map(|pooled| pooled.confinement.uids) else {
+            return obeyed.then_some(()).ok_or_else(|| io::Error::other("commands may still run"));
+        };
+        if !obeyed || !uids::has_no_process(pair.sandbox()) {
+            self.zygote.fork(&Role::Sweeper(pair)).await?;
+            let gone = async {
+                while !uids::has_no_process(pair.sandbox()) {
+                    sleep(Duration::from_millis(1)).await;
+                }
+            };
+            timeout(SWEEP_WAIT, gone).await.doing("waiting for its processes to end")?;
+        }
+        Ok(())
     }
 
     async fn link(&self) -> Option<Arc<Link>> {
@@ -210,16 +214,15 @@ impl Cell for LinuxCell {
     async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
         let failed = |error: io::Error| SpawnError::Machine(error.to_string());
         let link = self.live_link().await.map_err(failed)?;
-        let mut is_over_disk_quota = false;
-        if let Some(Pooled { account, .. }) = &self.pooled {
-            if account.seems_over_disk() {
-                let account = account.clone();
-                is_over_disk_quota =
-                    on_thread(move || Ok(account.is_over_disk())).await.map_err(failed)?;
-            }
-            account.follow(link.supervisor, &link.verdict);
-        }
-        link.spawn(spawn, is_over_disk_quota).await
+        let Some(Pooled { account, .. }) = &self.pooled else {
+            return link.spawn(spawn, false).await;
+        };
+        let looked_at = account.clone();
+        let is_over_disk_quota = account.seems_over_disk()
+            && on_thread(move || Ok(looked_at.is_over_disk())).await.map_err(failed)?;
+        let child = link.spawn(spawn, is_over_disk_quota).await;
+        account.follow(link.supervisor, &link.verdict);
+        child
     }
 
     async fn signal(&self, command: ProcessId, signal: i32) {
@@ -256,19 +259,11 @@ impl Cell for LinuxCell {
 
     async fn destroy(&self) -> io::Result<()> {
         let last = std::mem::replace(&mut *self.supervision.lock().await, Supervision::Destroyed);
-        let obeyed = match last {
-            Supervision::By(link) => timeout(SUPERVISOR_WAIT, link.hang_up()).await.is_ok(),
-            _ => true,
-        };
-        let Some(Pooled { uids, confinement, .. }) = &self.pooled else {
-            return obeyed.then_some(()).ok_or_else(|| io::Error::other("commands may still run"));
-        };
-        let pair = confinement.uids;
-        if !obeyed || !uids::has_no_process(pair.sandbox()) {
-            self.sweep(pair).await?;
-        }
+        self.end_processes(if let Supervision::By(link) = &last { Some(link) } else { None })
+            .await?;
+        let Some(Pooled { uids, confinement, .. }) = &self.pooled else { return Ok(()) };
         let disk = self.disk.clone();
         on_thread(move || disk.remove_home()).await.doing("removing the home")?;
-        uids.give_back(pair)
+        uids.give_back(confinement.uids)
     }
 }

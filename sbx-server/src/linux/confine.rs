@@ -13,7 +13,6 @@ use super::uids::UidPair;
 use super::{ruleset, sys};
 
 const MIB: u64 = 1024 * 1024;
-const NICE: i32 = 10;
 
 /// Proof that this process's uids reach one sandbox and nothing else.
 pub struct Confined {
@@ -60,9 +59,7 @@ pub fn hold_to_the_broker(landlock_abi: u32) -> io::Result<()> {
 pub fn enter(confinement: &Confinement, pass: Pass) -> io::Result<Confined> {
     // When memory runs out, the kernel is to kill a sandbox's process before the server.
     std::fs::write("/proc/self/oom_score_adj", "1000").doing("setting the OOM score")?;
-    // However busy the sandboxes are, the server must get to answer and to measure them.
-    let nice = rustix::process::getpriority_process(None)?.max(NICE);
-    rustix::process::setpriority_process(None, nice).doing("lowering the priority")?;
+
     for (resource, most) in [
         limit(Resource::Core, 0),
         limit(Resource::Nofile, 4096),

@@ -105,7 +105,11 @@ impl Link {
             }
             Ok(Some(Ok(Err(error)))) => SpawnError::Machine(error.to_string()),
             Ok(Some(Err(failure))) => return Err(failure.explain(&spawn)),
-            Ok(None) => SpawnError::Lost("was killed".into()),
+            Ok(None) => SpawnError::Lost(
+                self.verdict
+                    .get()
+                    .map_or("was killed".into(), |cause| format!("has ended, as {cause}")),
+            ),
             Err(_) => SpawnError::Lost("does not answer".into()),
         };
         // Should it have started after all, nobody would know of it.

@@ -19,6 +19,7 @@ use super::filters::Pass;
 use super::invocation::{CStrings, Failure, Invocation, Step};
 use super::sys::last_errno;
 
+const NICE: i32 = 10;
 /// How often a supervisor looks whether its sandbox has stopped a child that has yet to execute.
 const STOP_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
@@ -101,7 +102,7 @@ pub fn spawn(
 extern "C" fn child(shared: *mut c_void) -> c_int {
     // SAFETY: `spawn` passed a live `Shared`, and leaves it alone until we are gone.
     let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    let prepared = prepare();
+    let prepared = prepare(shared.setting);
     let Some(invocation) = (shared.wait_for_command)() else { return 1 };
     let pointers =
         |strings: &CStrings| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect();
@@ -124,7 +125,14 @@ extern "C" fn child(shared: *mut c_void) -> c_int {
     127
 }
 
-fn prepare() -> Result<(), Errno> {
+fn prepare(setting: &Setting<'_>) -> Result<(), Errno> {
+    if setting.member.is_some() {
+        // However busy sandboxes are, the server must get to measure them and a supervisor to end them.
+        rustix::process::setpriority_process(
+            None,
+            rustix::process::getpriority_process(None)?.max(NICE),
+        )?;
+    }
     // Without its supervisor a command could be neither awaited nor killed.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::process::setpgid(None, None)

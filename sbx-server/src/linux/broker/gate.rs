@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use rustix::io::Errno;
@@ -28,6 +29,8 @@ const WORKERS: u32 = 256;
 const FEW: usize = 32;
 /// How many descriptors are searched for sockets that have moved.
 const SEARCHED: usize = 8192;
+/// Searches that take longer get a tenth of the broker's time, which all sandboxes share.
+const CHEAP: Duration = Duration::from_millis(1);
 /// How many addresses one socket may be tried with.
 const PEERS: usize = 16;
 
@@ -48,6 +51,7 @@ struct State {
     sockets: BTreeMap<u64, Socket>,
     /// An epoll set, never waited on. It lists each socket for as long as anyone has it open.
     alive: Option<OwnedFd>,
+    rests_until: Option<Instant>,
 }
 
 struct Socket {
@@ -195,10 +199,17 @@ impl Gate {
 
     /// Lets go of the sockets that the sandbox no longer has. Returns whether any are left.
     pub(super) fn release_closed(&self) -> bool {
-        let sockets = &mut lock(&self.state).sockets;
-        let Some((uid, gid)) = sockets.values().next().map(|socket| socket.owner) else {
-            return false;
-        };
+        let (mut state, began) = (lock(&self.state), Instant::now());
+        if state.rests_until.is_none_or(|until| until <= began) {
+            self.release(&mut state.sockets);
+            let cost = began.elapsed();
+            state.rests_until = (cost > CHEAP).then(|| began + cost * 10);
+        }
+        !state.sockets.is_empty()
+    }
+
+    fn release(&self, sockets: &mut BTreeMap<u64, Socket>) {
+        let Some((uid, gid)) = sockets.values().next().map(|socket| socket.owner) else { return };
         let mut missing = Vec::new();
         sys::as_owner(uid, gid, || {
             for (inode, socket) in &*sockets {
@@ -235,7 +246,6 @@ impl Gate {
                 sockets.remove(&inode);
             }
         }
-        !sockets.is_empty()
     }
 
     /// Applies `rules`, and cuts what they do not allow. Returns whether that is sure to be all:

@@ -63,10 +63,13 @@ impl Account {
         u64::from(self.quota.max_disk_mb) * MIB
     }
 
-    /// Before each command. `verdict` is set once the sandbox is to be stopped.
+    /// Once a command has started, so that no reading takes the sandbox for idle. `verdict` is set once the sandbox is to be stopped.
     pub fn follow(&self, supervisor: Pid, verdict: &Arc<SetOnce<Exceeded>>) {
         let mut state = lock(&self.state);
-        (state.run, state.may_have_changed) = (Some((supervisor, verdict.clone())), true);
+        state.may_have_changed = true;
+        if !verdict.initialized() {
+            state.run = Some((supervisor, verdict.clone()));
+        }
     }
 
     /// Once all its processes are gone.
@@ -120,8 +123,8 @@ impl Account {
         }
     }
 
-    /// Takes one reading and judges it. Returns how many bytes the sandbox has left, unless it
-    /// runs no supervisor that could have used any.
+    /// Takes one reading and judges it. Returns how many bytes the sandbox has left, unless
+    /// nothing can have changed.
     pub(super) fn read(&self, gauge: Gauge) -> Option<u64> {
         let (_, verdict) = lock(&self.state).run.clone()?;
         let pids = match gauge {
@@ -132,7 +135,7 @@ impl Account {
             Gauge::Processes => self.read_processes(&pids, self.most_memory() / 2),
             Gauge::OpenFiles => self.read_nameless(&pids),
             Gauge::Home if lock(&self.state).may_have_changed => self.read_home(),
-            Gauge::Home => {}
+            Gauge::Home => return None,
         }
         if let Some(suspected) = self.exceeded(gauge) {
             // Readings are of different moments, and a child that has yet to execute shows its
@@ -187,8 +190,7 @@ impl Account {
     }
 
     fn read_nameless(&self, pids: &[Pid]) {
-        let disk = rustix::fs::stat(&self.home).ok().map(|home| home.st_dev);
-        let found = sys::as_owner(self.uid, self.uid, || readings::nameless(pids, disk));
+        let found = sys::as_owner(self.uid, self.uid, || readings::nameless(pids));
         lock(&self.state).nameless = found;
     }
 

@@ -79,7 +79,7 @@ impl Gauge {
                     continue;
                 };
                 let began = Instant::now();
-                // Until its first command, it is due at every tick.
+                // Then it stays due.
                 let Some(left) = account.read(self) else { continue };
                 let (cost, ended) = (began.elapsed(), Instant::now());
                 entry.at_growth = growth + left / 2 + 1;

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::LazyLock;
 
-use rustix::fs::{FileType, Stat};
+use rustix::fs::{FileType, MemfdFlags, Stat};
 use rustix::process::Pid;
 use sbx_protocol::quota::Stats;
 
@@ -74,18 +75,21 @@ fn size(file: &Stat) -> u64 {
     (u64::try_from(file.st_blocks).unwrap_or(0) * 512).max(LEAST_FILE_BYTES)
 }
 
-/// Those on `disk` count as disk. The rest are memfds.
-pub fn nameless(pids: &[Pid], disk: Option<u64>) -> Nameless {
+pub fn nameless(pids: &[Pid]) -> Nameless {
+    // Not the other way round: on overlayfs, a file's device need not be its directory's.
+    static MEMFD_DEVICE: LazyLock<Option<u64>> = LazyLock::new(|| {
+        let memfd = rustix::fs::memfd_create("sbx", MemfdFlags::CLOEXEC);
+        memfd.and_then(rustix::fs::fstat).ok().map(|memfd| memfd.st_dev)
+    });
     let (mut found, mut seen) = (Nameless::default(), BTreeSet::new());
     for (_, file) in pids.iter().flat_map(|pid| procfs::open_files(procfs::living_thread(*pid).0)) {
         let is_nameless =
             file.st_nlink == 0 && FileType::from_raw_mode(file.st_mode) == FileType::RegularFile;
         if is_nameless && seen.insert(file.st_ino ^ file.st_dev.rotate_left(40)) {
-            *if Some(file.st_dev) == disk {
-                &mut found.disk_bytes
-            } else {
-                &mut found.memory_bytes
-            } += size(&file);
+            match Some(file.st_dev) == *MEMFD_DEVICE {
+                true => found.memory_bytes += size(&file),
+                false => found.disk_bytes += size(&file),
+            }
         }
     }
     found
