@@ -439,6 +439,21 @@ fn hosts_that_fail_to_schedule_are_replaced_and_then_reported() {
     });
 }
 
+#[test]
+fn a_narrowing_survives_a_lost_reply_and_a_late_copy_of_an_earlier_one() {
+    scenario("narrowing", async |client, scene| {
+        let sandbox = open(&client, 50, None).await?.sandbox(any()).await?;
+        let narrow = async |policy: &str| sandbox.narrow_network(policy.parse()?).await;
+        scene.inject(harm(Harm::Duplicate { after_ms: 5000 }, Aim::Any, 1));
+        narrow("10.0.0.0/8").await?;
+        scene.inject(harm(Harm::LoseReply, Aim::Any, 1));
+        narrow("none").await?;
+        sleep(secs(10)).await;
+        assert!(matches!(narrow("10.0.0.1").await, Err(Error::Invalid(_))));
+        Ok(())
+    });
+}
+
 /// In simulated time, so the bound is exact and not a measure of this machine.
 #[test]
 fn a_thousand_sandboxes_on_twenty_hosts_take_at_most_seven_seconds() -> Outcome {

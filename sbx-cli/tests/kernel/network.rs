@@ -1,6 +1,6 @@
 //! Ordinary programs, a real route and real DNS, behind the broker.
 
-use crate::support::cli::online;
+use crate::support::cli::{NOBODY, User, online};
 
 const PLACES: &str = r#"pool=$(sbx pool create -q); places=("" "--pool $pool")"#;
 
@@ -82,4 +82,29 @@ for _ in range(200): socket.create_connection(("192.0.2.1", 8080)).close()
 kept = [socket.socket() for _ in range(1000)]'
         for _ in $(seq 300); do [ $(open) -lt $((before + 10)) ] && echo flat && break; sleep 0.05; done"#;
     assert_eq!(online(&format!("{PLACES}; {script}")), "flat");
+}
+
+#[test]
+fn a_connect_that_hangs_holds_up_nobody_and_ends_with_its_caller() {
+    // A listener whose queue is full answers no more.
+    let script = r#"threads() { ls /proc/$(pgrep -x sbx-server)/task | wc -l; }
+        id=$(sbx create -q --pool $pool); before=$(threads)
+        nsenter --target $(pgrep -x sbx-server) --net python3 -c 'import socket, time
+s = socket.socket(); s.bind(("127.0.0.1", 7000)); s.listen(0); c = socket.create_connection(s.getsockname()); open("full", "w"); time.sleep(60)' &
+        until [ -e full ]; do sleep 0.02; done
+        sbx spawn -q $id -- bash -c 'for _ in {1..50}; do : </dev/tcp/127.0.0.1/7000 & done; wait' >/dev/null
+        await() { for _ in $(seq 300); do [ $(threads) $1 $((before + $2)) ] && return; sleep 0.05; done; echo "never $1"; }
+        await -ge 50
+        sbx run --pool $pool -- curl -sS 192.0.2.1:8080
+        sbx kill -q $id >/dev/null; await -lt 10"#;
+    assert_eq!(online(&format!("{PLACES}; {script}")), "outside");
+}
+
+#[test]
+fn an_ordinary_user_can_have_a_policy() {
+    let connect =
+        "python3 -c 'import socket; print(socket.socket().connect_ex((\"127.0.0.1\", 80)))'";
+    let script =
+        format!("for policy in none localhost:80; do sbx run --network $policy -- {connect}; done");
+    assert_eq!(User::new(NOBODY).sh(&script), "13\n111");
 }

@@ -27,6 +27,8 @@ const WORKERS: u32 = 256;
 /// With no more sockets than this, closed ones are released before each new one is made, so that
 /// a peer sees the end of one connection before the next.
 const FEW: usize = 32;
+/// After this many new sockets, closed ones are released whatever that costs.
+const MANY: usize = 128;
 /// How many descriptors are searched for sockets that have moved.
 const SEARCHED: usize = 8192;
 /// Searches that take longer get a tenth of the broker's time, which all sandboxes share.
@@ -52,6 +54,7 @@ struct State {
     /// An epoll set, never waited on. It lists each socket for as long as anyone has it open.
     alive: Option<OwnedFd>,
     rests_until: Option<Instant>,
+    made_since_release: usize,
 }
 
 struct Socket {
@@ -87,7 +90,11 @@ impl Gate {
     }
 
     pub(super) fn make_socket(&self, call: &Call, owner: (u32, u32)) {
-        if lock(&self.state).sockets.len() <= FEW {
+        let (held, made) = {
+            let state = lock(&self.state);
+            (state.sockets.len(), state.made_since_release)
+        };
+        if held <= FEW || made >= MANY {
             self.release_closed();
         }
         if let Err(error) = self.try_socket(call, owner) {
@@ -134,6 +141,7 @@ impl Gate {
         let socket =
             Socket { handle, is_tcp, seen_at, owner, peers: Vec::new(), is_success_owed: false };
         state.sockets.insert(inode, socket);
+        state.made_since_release += 1;
         Ok(())
     }
 
@@ -200,7 +208,9 @@ impl Gate {
     /// Lets go of the sockets that the sandbox no longer has. Returns whether any are left.
     pub(super) fn release_closed(&self) -> bool {
         let (mut state, began) = (lock(&self.state), Instant::now());
-        if state.rests_until.is_none_or(|until| until <= began) {
+        if state.made_since_release >= MANY || state.rests_until.is_none_or(|until| until <= began)
+        {
+            state.made_since_release = 0;
             self.release(&mut state.sockets);
             let cost = began.elapsed();
             state.rests_until = (cost > CHEAP).then(|| began + cost * 10);
@@ -241,9 +251,10 @@ impl Gate {
             }
         });
         for inode in missing {
-            // A connect that is under way must stay within reach of `restrict`.
-            if sockets.get(&inode).is_some_and(|socket| !socket.is_connecting()) {
-                sockets.remove(&inode);
+            match sockets.get(&inode).filter(|socket| socket.is_connecting()) {
+                // Its caller is gone. It stays within reach of `restrict` until the connect has ended.
+                Some(socket) => drop(rustix::net::connect_unspec(&*socket.handle)),
+                None => drop(sockets.remove(&inode)),
             }
         }
     }
