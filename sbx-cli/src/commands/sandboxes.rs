@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use sbx_client::{Env, MemberOptions, Sandbox, SandboxId, SandboxOptions, SandboxPool};
 use sbx_protocol::job_settings::var;
-
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -32,7 +31,6 @@ struct Wish {
 /// A signal leaves no sandbox behind.
 async fn make(context: &Context, wish: Wish, signals: &mut Signals) -> Result<Sandbox, Error> {
     let Wish { image, args, mut env, key } = wish;
-
     let (job, max_lifetime) = (args.job.options(image.clone()), args.max_lifetime);
     context.check_job(image.as_ref(), &job)?;
     let (mut secrets, labels) =

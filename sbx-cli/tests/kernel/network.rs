@@ -108,3 +108,16 @@ fn an_ordinary_user_can_have_a_policy() {
         format!("for policy in none localhost:80; do sbx run --network $policy -- {connect}; done");
     assert_eq!(User::new(NOBODY).sh(&script), "13\n111");
 }
+
+#[test]
+fn a_connect_that_a_signal_restarts_looks_like_the_first() {
+    let script = r#"sbx run --pool $pool -- python3 -c 'import errno, random, signal, socket
+signal.signal(signal.SIGALRM, lambda *_: None); signal.siginterrupt(signal.SIGALRM, False)
+seen = set()
+for _ in range(3000):
+    with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as s:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 6e-4))
+        seen.add(errno.errorcode[s.connect_ex(("192.0.2.77", 80))])
+print(*seen - {"EHOSTUNREACH"})'"#;
+    assert_eq!(online(&format!("{PLACES}; {script}")), "EINPROGRESS");
+}

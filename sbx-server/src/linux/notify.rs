@@ -68,9 +68,8 @@ impl Call {
             .is_ok()
     }
 
-    /// Returns whether the caller was still waiting.
-    pub fn answer(&self, outcome: Result<(), Errno>) -> bool {
-        self.respond(outcome.err().map_or(0, |errno| -errno.raw_os_error()), 0)
+    pub fn answer(&self, outcome: Result<(), Errno>) {
+        self.respond(outcome.err().map_or(0, |errno| -errno.raw_os_error()), 0);
     }
 
     /// Lets the kernel run the call, with whatever its memory and descriptors hold by then.
@@ -78,10 +77,11 @@ impl Call {
         self.respond(0, u32::try_from(libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE).unwrap_or(0));
     }
 
-    fn respond(&self, error: i32, flags: u32) -> bool {
+    /// The caller may be gone.
+    fn respond(&self, error: i32, flags: u32) {
         let mut response = libc::seccomp_notif_resp { id: self.id, val: 0, error, flags };
         // SAFETY: this request takes a response.
-        unsafe { control(&self.listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) }.is_ok()
+        let _ = unsafe { control(&self.listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
     /// Answers with a copy of `fd`, and returns its number in the caller.

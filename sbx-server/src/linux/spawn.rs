@@ -154,17 +154,22 @@ fn become_command(setting: &Setting<'_>, invocation: &Invocation) -> Result<(), 
     let Some((uid, processes)) = setting.member else { return Ok(()) };
     // A fork may go one past the quota, which is how the meter knows. A command that we start
     // must not: the kernel notes at a change of uid how many others there are, and says so at exec.
-    limit(Resource::Nproc, processes - 1, processes + 1)?;
+    limit(
+        Resource::Nproc,
+        if setting.is_alone { processes + 1 } else { processes - 1 },
+        processes + 1,
+    )?;
     rustix::thread::set_thread_res_uid(uid, uid, uid)?;
-    if !setting.is_alone {
-        let nothing = [c"".as_ptr(), std::ptr::null()];
-        // SAFETY: the array ends in null. A directory cannot be executed, so this always returns.
-        unsafe { libc::execve(c"/".as_ptr(), nothing.as_ptr(), nothing.as_ptr()) };
-        if last_errno() == Errno::AGAIN {
-            return Err(Errno::AGAIN);
-        }
+    if setting.is_alone {
+        return Ok(());
     }
-    limit(Resource::Nproc, processes + 1, processes + 1)
+    let nothing = [c"".as_ptr(), std::ptr::null()];
+    // SAFETY: the array ends in null. A directory cannot be executed, so this always returns.
+    unsafe { libc::execve(c"/".as_ptr(), nothing.as_ptr(), nothing.as_ptr()) };
+    match last_errno() {
+        Errno::AGAIN => Err(Errno::AGAIN),
+        _ => limit(Resource::Nproc, processes + 1, processes + 1),
+    }
 }
 
 /// Returns only if no candidate could be executed, with the most telling error.

@@ -65,8 +65,6 @@ struct Socket {
     seen_at: (Pid, RawFd),
     owner: (u32, u32),
     peers: Vec<SocketAddr>,
-    /// A connect succeeded, but a signal had interrupted its caller, who will ask again.
-    is_success_owed: bool,
 }
 
 impl Drop for Gate {
@@ -138,8 +136,7 @@ impl Gate {
 
         let (handle, is_tcp) =
             (Arc::new(Handle::new(fd, self.broker.clone())), kind == SocketType::STREAM);
-        let socket =
-            Socket { handle, is_tcp, seen_at, owner, peers: Vec::new(), is_success_owed: false };
+        let socket = Socket { handle, is_tcp, seen_at, owner, peers: Vec::new() };
         state.sockets.insert(inode, socket);
         state.made_since_release += 1;
         Ok(())
@@ -154,23 +151,21 @@ impl Gate {
         };
         let is_new = !socket.peers.contains(&peer);
         if !is_allowed || (is_new && socket.peers.len() == PEERS) {
-            call.answer(Err(Errno::ACCESS));
-            return;
+            return call.answer(Err(Errno::ACCESS));
         }
         socket.peers.extend(is_new.then_some(peer));
         let handle = socket.handle.clone();
         drop(state);
         // Never in the broker's own thread: the sandbox can make a socket blocking at any moment.
-        self.in_worker(call, move |gate, call| {
-            let outcome = rustix::net::connect(&*handle, &peer);
-            let mut state = lock(&gate.state);
-            let Some(socket) = state.sockets.get_mut(&inode) else { return };
-            let outcome = if socket.is_success_owed && outcome == Err(Errno::ISCONN) {
-                Ok(())
-            } else {
-                outcome
-            };
-            socket.is_success_owed = !call.answer(outcome) && outcome.is_ok();
+        self.in_worker(call, move |_, call| {
+            if call.is_waiting() {
+                // A signal makes the kernel drop our answer and ask again, unknown to the program.
+                call.answer(match rustix::net::connect(&*handle, &peer) {
+                    Err(Errno::ALREADY) if !is_new => Err(Errno::INPROGRESS),
+                    Err(Errno::ISCONN) if !is_new => Ok(()),
+                    outcome => outcome,
+                });
+            }
         });
     }
 
@@ -184,7 +179,7 @@ impl Gate {
                 .is_none_or(|account| account.reserve_disk(call.arguments[3]))
             {
                 true => call.proceed(),
-                false => drop(call.answer(Err(Errno::DQUOT))),
+                false => call.answer(Err(Errno::DQUOT)),
             }
         });
     }

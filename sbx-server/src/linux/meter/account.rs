@@ -63,7 +63,8 @@ impl Account {
         u64::from(self.quota.max_disk_mb) * MIB
     }
 
-    /// Once a command has started, so that no reading takes the sandbox for idle. `verdict` is set once the sandbox is to be stopped.
+    /// Once a command has started, so that no reading takes the sandbox for idle. `verdict` is set
+    /// once the sandbox is to be stopped.
     pub fn follow(&self, supervisor: Pid, verdict: &Arc<SetOnce<Exceeded>>) {
         let mut state = lock(&self.state);
         state.may_have_changed = true;
