@@ -26,8 +26,9 @@ const SLOWEST_POLL: Duration = Duration::from_millis(150);
 /// The Jobs API is rate limited, so one job is inspected at most this often.
 const SLOWEST_INSPECTION: Duration = Duration::from_secs(2);
 
-/// A job can wait long for hardware, and its server is polled meanwhile.
-const SLOWEST_WHILE_SCHEDULING: Duration = Duration::from_secs(15);
+/// A job that has waited this long for hardware is inspected only this often. Its server is
+/// still polled.
+const LONG_SCHEDULING: Duration = Duration::from_secs(15);
 
 pub struct Server {
     pub client: Client,
@@ -193,14 +194,12 @@ impl Server {
     pub async fn has_ended(&self) -> bool {
         let mut fate = self.fate.lock().await;
         if fate.end.is_none() && fate.next_inspection <= Instant::now() {
-            let (mut pause, mut slowest) = (fate.interval, SLOWEST_INSPECTION);
+            let mut pause = fate.interval;
             match self.client.inspect_job(&self.job, Repeat::Pointless).await {
                 Ok(Some(job)) if job.status.stage == Stage::Running => {
                     fate.running_since.get_or_insert_with(Instant::now);
                 }
-                Ok(Some(job)) if !job.status.stage.is_terminal() => {
-                    slowest = SLOWEST_WHILE_SCHEDULING
-                }
+                Ok(Some(job)) if !job.status.stage.is_terminal() => {}
                 Ok(Some(job)) => {
                     fate.end =
                         Some(job.status.message.unwrap_or_else(|| job.status.stage.to_string()))
@@ -209,11 +208,7 @@ impl Server {
                 Err(error) => pause = pause.max(error.retry_after()),
             }
             fate.next_inspection = Instant::now() + pause;
-            let next = (fate.interval * 2).min(slowest);
-            if fate.interval < slowest && next == SLOWEST_WHILE_SCHEDULING {
-                self.client.announce_wait(format_args!("job {} is waiting for hardware", self.job));
-            }
-            fate.interval = next;
+            fate.interval = (fate.interval * 2).min(SLOWEST_INSPECTION);
         }
         fate.end.is_some()
     }
@@ -231,6 +226,7 @@ impl Server {
         once_running: Duration,
     ) -> Result<Room, Error> {
         let began = Instant::now();
+        let (mut next_look, mut has_announced) = (began, false);
         loop {
             let error = match self.greet(Repeat::Pointless).await {
                 Err(error) if !matches!(error, Error::Protocol(_) | Error::NotTrusted { .. }) => {
@@ -238,11 +234,20 @@ impl Server {
                 }
                 answered => return answered,
             };
-            if self.has_ended().await {
+            let is_late = began.elapsed() + SLOWEST_POLL.max(error.retry_after()) >= timeout;
+            let is_looking = is_late || next_look <= Instant::now();
+            if is_looking && self.has_ended().await {
                 return Err(Error::JobEnded(self.job.clone()));
             }
-            let pause = (began.elapsed() / 8).min(SLOWEST_POLL).max(error.retry_after());
             let running_since = self.fate.lock().await.running_since;
+            if is_looking && running_since.is_none() && began.elapsed() > LONG_SCHEDULING {
+                next_look = Instant::now() + LONG_SCHEDULING;
+                if !std::mem::replace(&mut has_announced, true) {
+                    self.client
+                        .announce_wait(format_args!("job {} is waiting for hardware", self.job));
+                }
+            }
+            let pause = (began.elapsed() / 8).min(SLOWEST_POLL).max(error.retry_after());
             let silence = running_since.map_or(Duration::ZERO, |since| since.max(began).elapsed());
             if began.elapsed() + pause >= timeout || silence >= once_running {
                 return Err(error);
