@@ -23,9 +23,7 @@ pub async fn create(context: &Context, args: NewPool) -> Result<(), Error> {
     let job = args.job.options(args.image.clone());
     context.check_job(args.image.as_ref(), &job)?;
     let options = PoolOptions { job, per_host: args.per_host, max_hosts: args.max_hosts };
-    if args.max_hosts.is_some_and(|most| most < args.warm) {
-        return Err(Error::Refused(format!("max_hosts is below the {} to start with", args.warm)));
-    }
+    options.check(args.warm)?;
     let pool = SandboxPool::create(&context.client().await?, options, 0).await?;
     let mut signals = Signals::catch()?;
     let warmed = signals.interrupt(async { Ok(pool.warm(args.warm).await?) }).await;

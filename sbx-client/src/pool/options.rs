@@ -29,7 +29,8 @@ impl Default for PoolOptions {
 }
 
 impl PoolOptions {
-    pub(super) fn check(&self, warm: u32) -> Result<(), Error> {
+    /// Whether a pool can be started with these options and `warm` hosts.
+    pub fn check(&self, warm: u32) -> Result<(), Error> {
         if !(1..=limits::CAPACITY).contains(&self.per_host) {
             return Err(Error::Invalid(format!(
                 "a host takes 1 to {} sandboxes",
