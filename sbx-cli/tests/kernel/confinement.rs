@@ -38,7 +38,10 @@ async fn identity_environment_and_limits_are_the_sandboxs_own() {
     for _ in 0..5 {
         sandbox.spawn(json!(["sleep", "300"])).await;
     }
-    sandbox.send("POST", "/exec", r#"{"cmd":["true"]}"#).await.assert_refused(400, "max_procs");
-    let stats = sandbox.get("/stats").await.json();
-    assert_eq!((&stats["processes"], &stats["last_exceeded"]), (&json!(5), &json!(null)));
+    // A refused command is neither counted, nor taken for a breach of the quota.
+    for _ in 0..500 {
+        sandbox.send("POST", "/exec", r#"{"cmd":["true"]}"#).await.assert_refused(400, "max_procs");
+        let stats = sandbox.get("/stats").await.json();
+        assert_eq!((&stats["processes"], &stats["last_exceeded"]), (&json!(5), &json!(null)));
+    }
 }

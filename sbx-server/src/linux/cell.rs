@@ -220,6 +220,7 @@ impl Cell for LinuxCell {
         let looked_at = account.clone();
         let is_over_disk_quota = account.seems_over_disk()
             && on_thread(move || Ok(looked_at.is_over_disk())).await.map_err(failed)?;
+        let _start = account.begin_start();
         let child = link.spawn(spawn, is_over_disk_quota).await;
         account.follow(link.supervisor, &link.verdict);
         child

@@ -96,6 +96,10 @@ pub fn spawn(
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
     }
+    if shared.failure.is_some() {
+        // Until it is reaped, it counts as one of the sandbox's processes.
+        let _ = rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED);
+    }
     Ok(shared.invocation.map(|invocation| (invocation, shared.failure.map_or(Ok(pid), Err))))
 }
 

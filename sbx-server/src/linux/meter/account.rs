@@ -38,6 +38,17 @@ struct State {
     /// Above the quota, while the sandbox is to clean up.
     tolerated_disk_bytes: u64,
     last_exceeded: Option<Exceeded>,
+    /// Starts of commands that have begun, and that have ended.
+    starts: (u64, u64),
+}
+
+/// A command that is being started. If it is one too many, it exists until it has found that out.
+pub struct Start<'a>(&'a Account);
+
+impl Drop for Start<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).starts.1 += 1;
+    }
 }
 
 impl State {
@@ -61,6 +72,11 @@ impl Account {
 
     fn most_disk(&self) -> u64 {
         u64::from(self.quota.max_disk_mb) * MIB
+    }
+
+    pub fn begin_start(&self) -> Start<'_> {
+        lock(&self.state).starts.0 += 1;
+        Start(self)
     }
 
     /// Once a command has started, so that no reading takes the sandbox for idle. `verdict` is set
@@ -124,10 +140,11 @@ impl Account {
         }
     }
 
-    /// Takes one reading and judges it. Returns how many bytes the sandbox has left, unless
-    /// nothing can have changed.
+    /// Takes one reading and judges it. Returns how many bytes the sandbox has left, or `None` if
+    /// it is to stay due.
     pub(super) fn read(&self, gauge: Gauge) -> Option<u64> {
         let (_, verdict) = lock(&self.state).run.clone()?;
+        let (_, starts_ended) = lock(&self.state).starts;
         let pids = match gauge {
             Gauge::Home => Vec::new(),
             _ => self.pids(),
@@ -152,7 +169,15 @@ impl Account {
                     }
                 }
             }
-            self.exceeded(gauge).map(|cause| verdict.set(cause));
+            let has_met_a_start = lock(&self.state).starts.0 != starts_ended;
+            match self.exceeded(gauge) {
+                Some(Exceeded::Processes) if has_met_a_start => {
+                    let is_too_large = lock(&self.state).memory() > self.most_memory();
+                    is_too_large.then(|| verdict.set(Exceeded::Memory));
+                    return None;
+                }
+                cause => drop(cause.map(|cause| verdict.set(cause))),
+            }
         }
         let state = lock(&self.state);
         let memory = self.most_memory().saturating_sub(state.memory());
