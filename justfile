@@ -20,12 +20,13 @@ test-python *args: (dist "sbx-server")
     cargo test --locked --workspace --no-run --quiet
     scripts/contained target/tools/bin/python -B -m pytest compat-tests "$@"
 
-# rustfmt and clippy on all Rust, ruff on all Python
+# rustfmt and clippy on all Rust, ruff on all Python, mypy on the Inspect provider
 lint:
     cargo fmt --all --check
     cargo clippy --locked --workspace --all-targets -- -D warnings
     target/tools/bin/ruff check .
     target/tools/bin/ruff format --check .
+    target/tools/bin/mypy --strict --cache-dir target/mypy inspect-sbx/inspect_sbx
 
 # Run simulator seeds, such as `just sim --seeds 0..20000 --require-coverage`
 sim *args:

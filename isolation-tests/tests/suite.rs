@@ -49,7 +49,12 @@ fn assert_passes_at(abi: u32) {
     assert_eq!(report["probes"][0]["abi"], abi);
     // The job itself forbids these two. The next test has them.
     assert_eq!(with_result(&report, "cannot run"), ["keyring", "io-uring"], "{report:#}");
-    let mut open = vec!["listen-for-outsiders", "neighbour-command-line", "table-of-connections"];
+    let mut open = vec![
+        "terminal-opened-up",
+        "listen-for-outsiders",
+        "neighbour-command-line",
+        "table-of-connections",
+    ];
     open.splice(0..0, ["udp-to-neighbour", "udp-bind"].into_iter().filter(|_| abi < 10));
     open.extend((abi < 9).then_some("outside-pathname-socket"));
     assert_eq!(with_result(&report, "open"), open);

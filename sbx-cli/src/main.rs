@@ -7,6 +7,7 @@ mod commands;
 mod error;
 mod report;
 mod signals;
+mod terminal;
 mod values;
 
 use std::process::ExitCode;
@@ -50,7 +51,7 @@ fn bad_usage(error: &clap::Error) -> ExitCode {
     report::note(format_args!("{} (see --help)", cause.collect::<Vec<_>>().join("; ")));
     // 2 could be the command's own code.
     let runs = std::env::args_os().skip(1).find(|arg| !arg.as_encoded_bytes().starts_with(b"-"));
-    ExitCode::from(if runs.is_some_and(|word| word == "run" || word == "exec") {
+    ExitCode::from(if runs.is_some_and(|word| word == "run" || word == "exec" || word == "shell") {
         FAILURE_OF_SBX
     } else {
         2

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
+use std::time::Duration;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -33,6 +34,15 @@ impl Signals {
         caught.collect::<io::Result<_>>().map(Self)
     }
 
+    /// The others that would end us without a word.
+    pub fn and_the_rest(mut self) -> io::Result<Self> {
+        for kind in [SignalKind::alarm(), SignalKind::user_defined1(), SignalKind::user_defined2()]
+        {
+            self.0.push((kind.as_raw_value(), signal(kind)?));
+        }
+        Ok(self)
+    }
+
     pub async fn next(&mut self) -> i32 {
         poll_fn(|context| {
             let mut arrived = self.0.iter_mut().filter_map(|(number, signal)| {
@@ -41,6 +51,14 @@ impl Signals {
             arrived.next().map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+
+    /// For tidying up on the way out, which must not hold the user up.
+    pub async fn briefly(&mut self, work: impl Future) {
+        tokio::select! {
+            _ = self.next() => {}
+            _ = tokio::time::timeout(Duration::from_secs(2), work) => {}
+        }
     }
 
     /// Drops `work` if a signal comes first.

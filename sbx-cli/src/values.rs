@@ -82,3 +82,28 @@ pub fn env_file(path: &str) -> Result<Env, String> {
 pub fn merge(files: Vec<Env>, flags: Vec<(String, String)>) -> Env {
     files.into_iter().flatten().chain(flags).collect()
 }
+
+pub fn signal(text: &str) -> Result<i32, String> {
+    use rustix::process::Signal as S;
+    let names = [
+        ("HUP", S::HUP),
+        ("INT", S::INT),
+        ("QUIT", S::QUIT),
+        ("KILL", S::KILL),
+        ("USR1", S::USR1),
+        ("USR2", S::USR2),
+        ("ALRM", S::ALARM),
+        ("TERM", S::TERM),
+        ("CONT", S::CONT),
+        ("STOP", S::STOP),
+        ("TSTP", S::TSTP),
+        ("WINCH", S::WINCH),
+    ];
+    let upper = text.to_ascii_uppercase();
+    let named = names.iter().find(|(name, _)| *name == upper.trim_start_matches("SIG"));
+    let number = text.parse().ok().filter(|number| (1..=31).contains(number));
+    named
+        .map(|(_, signal)| signal.as_raw())
+        .or(number)
+        .ok_or("expected a name such as TERM, or 1 to 31".into())
+}

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use sbx_io::{Body, body};
 use sbx_protocol::exec::{START_FAILURE_HEADER, StartFailure};
+use sbx_protocol::ids::BootId;
 use sbx_protocol::json::{self, ErrorBody};
 use sbx_protocol::token::{Token, hex_digest};
 use sbx_protocol::{TOKEN_HEADER, headers};
@@ -47,13 +48,9 @@ impl Call {
     }
 
     pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
-        self.add_header(name, value);
-        self
-    }
-
-    pub fn add_header(&mut self, name: &'static str, value: impl ToString) {
         self.headers.retain(|(known, _)| *known != name);
         self.headers.push((name, value.to_string()));
+        self
     }
 
     pub fn json(self, value: &impl Serialize) -> Self {
@@ -79,10 +76,13 @@ impl Call {
             .repeated(Repeat::Keyed)
     }
 
-    /// For this run of the server only: the next one would not know the key.
-    pub fn until_restart(self) -> Self {
-        let boot = self.server().and_then(|server| server.greeting().boot);
+    /// For this run of the server only: the next one would know neither the key nor the command.
+    pub fn until_restart(self, boot: Option<BootId>) -> Self {
         boot.into_iter().fold(self, |call, boot| call.header(headers::BOOT, boot))
+    }
+
+    pub fn boot(&self) -> Option<BootId> {
+        self.headers.iter().find(|(name, _)| *name == headers::BOOT)?.1.parse().ok()
     }
 
     pub fn client(&self) -> &Client {
@@ -144,16 +144,21 @@ impl Call {
     pub async fn collect(&self, limit: usize) -> Result<Response<Bytes>, Error> {
         let mut retry = Retry::new(&self.client);
         loop {
-            let attempt = async {
-                let (head, body) = self.attempt().await?.into_parts();
-                let stall = self.patience.min(self.client.timing.patience);
-                Ok(Response::from_parts(head, body::collect(body, limit, stall).await?))
-            };
-            match attempt.await {
+            match self.collect_once(limit).await {
                 Ok(response) => return Ok(response),
                 Err(error) => retry.after(self, error).await?,
             }
         }
+    }
+
+    async fn collect_once(&self, limit: usize) -> Result<Response<Bytes>, Error> {
+        let (head, body) = self.attempt().await?.into_parts();
+        let stall = self.patience.min(self.client.timing.patience);
+        Ok(Response::from_parts(head, body::collect(body, limit, stall).await?))
+    }
+
+    pub async fn parse_once<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        from_json(self.collect_once(JSON_BYTES).await?.body())
     }
 
     pub async fn parse<T: DeserializeOwned>(self) -> Result<T, Error> {
@@ -162,13 +167,16 @@ impl Call {
 
     pub async fn parse_with_head<T: DeserializeOwned>(self) -> Result<Response<T>, Error> {
         let (head, body) = self.collect(JSON_BYTES).await?.into_parts();
-        let value = serde_json::from_slice(&body).map_err(|e| Error::Protocol(e.to_string()))?;
-        Ok(Response::from_parts(head, value))
+        Ok(Response::from_parts(head, from_json(&body)?))
     }
 
     pub async fn send(self) -> Result<(), Error> {
         self.collect(JSON_BYTES).await.map(drop)
     }
+}
+
+pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(json).map_err(|error| Error::Protocol(error.to_string()))
 }
 
 /// The bearer is for the Jobs API and its proxy; `token` is for the server behind it.

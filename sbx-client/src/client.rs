@@ -36,6 +36,9 @@ pub struct Timing {
     pub list_lag: Duration,
     /// How long a host that is ready waits for those that were started with it or before it.
     pub boot_grace: Duration,
+    /// How far a command may run ahead of the output that has been read. It bounds the speed of
+    /// output to this much for each round trip.
+    pub window_bytes: u32,
 }
 
 impl Default for Timing {
@@ -47,6 +50,7 @@ impl Default for Timing {
             longest_backoff: Duration::from_secs(5),
             list_lag: Duration::from_secs(10),
             boot_grace: Duration::from_secs(2),
+            window_bytes: 8 << 20,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::time::Duration;
 
-use sbx_protocol::exec::{Cmd, ExecRequest};
+use sbx_protocol::exec::{Builtin, Cmd, ExecRequest, TerminalSize};
 use sbx_protocol::health::feature;
 use sbx_protocol::os_text;
 
@@ -32,6 +32,10 @@ impl Command {
     /// A script for `/bin/sh -c`.
     pub fn shell(script: impl AsRef<OsStr>) -> Self {
         Self { request: ExecRequest::new(Cmd::Shell(text(script))), key: None }
+    }
+
+    pub(crate) fn builtin(builtin: Builtin<'_>) -> Self {
+        Self { request: builtin.request(), key: None }.log_bytes(0)
     }
 
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
@@ -63,6 +67,24 @@ impl Command {
         self
     }
 
+    /// Runs it on a terminal of its own, with open input. All of its output is then stdout.
+    pub fn terminal(mut self, size: TerminalSize) -> Self {
+        self.request.terminal = Some(size);
+        self.open_stdin()
+    }
+
+    /// A name in the sandbox's `/etc/passwd`, or a uid. Only in a dedicated sandbox.
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.request.user = Some(user.into());
+        self
+    }
+
+    /// How much of the latest output [`crate::Process::logs`] can show: 1 MiB by default, and at most 16.
+    pub fn log_bytes(mut self, bytes: u32) -> Self {
+        self.request.log_bytes = Some(bytes);
+        self
+    }
+
     /// A name of your own, shown in the list of processes.
     pub fn tag(mut self, tag: impl Into<String>) -> Self {
         self.request.tag = Some(tag.into());
@@ -81,9 +103,18 @@ impl Command {
         sandbox: &Sandbox,
     ) -> Result<(ExecRequest, Option<String>), Error> {
         self.request.check()?;
-        if self.request.open_stdin.is_some() {
-            sandbox.server.require(feature::STDIN)?;
-        }
+        let ExecRequest { builtin, terminal, user, log_bytes, open_stdin, .. } = &self.request;
+        // A server ignores what it does not know.
+        let uses = [
+            (builtin.is_some(), feature::BUILTINS),
+            (terminal.is_some(), feature::TERMINAL),
+            (user.is_some(), feature::USER),
+            (log_bytes.is_some(), feature::LOGS),
+            (open_stdin.is_some(), feature::STDIN),
+        ];
+        uses.into_iter()
+            .filter(|(is_used, _)| *is_used)
+            .try_for_each(|(_, name)| sandbox.server.require(name))?;
         Ok((self.request, self.key))
     }
 }

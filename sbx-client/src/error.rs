@@ -46,6 +46,9 @@ pub enum Error {
     RateLimited { message: String, retry_after: Option<Duration> },
     #[error("{0}")]
     FileNotFound(String),
+    /// A copy of a directory, or a watch, failed in the sandbox. What was copied until then stays.
+    #[error("in the sandbox: {0}")]
+    ToolFailed(String),
     /// The program is missing or cannot be executed.
     #[error("{message}")]
     CannotRun { failure: StartFailure, message: String },

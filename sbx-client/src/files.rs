@@ -25,7 +25,7 @@ const READ_BYTES: usize = 512 * 1024 * 1024;
 /// In a pool, every path is rooted at the sandbox's home.
 #[derive(Clone, Copy)]
 pub struct Files<'a> {
-    sandbox: &'a Sandbox,
+    pub(crate) sandbox: &'a Sandbox,
 }
 
 fn at(path: &Path) -> Query {
@@ -41,7 +41,7 @@ impl<'a> Files<'a> {
         self.sandbox.call(method, &format!("/files/{route}{query}"))
     }
 
-    fn explain(self, error: Error) -> Error {
+    pub(crate) fn explain(self, error: Error) -> Error {
         match self.sandbox.explain(error) {
             Error::Http { status: StatusCode::NOT_FOUND, message } => Error::FileNotFound(message),
             other => other,

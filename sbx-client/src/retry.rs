@@ -20,6 +20,8 @@ pub enum Repeat {
     Harmless,
     /// Nothing, for as long as the server remembers its key.
     Keyed,
+    /// Nothing, as it says where its bytes belong.
+    Placed,
     /// The work again. It is repeated only if the first surely did not arrive.
     Harmful,
     /// Its caller polls, so one attempt is enough.
@@ -32,6 +34,8 @@ pub struct Retry {
     backoff: Duration,
     /// An attempt may have taken effect.
     uncertain: bool,
+    /// Cuts that are followed by no pause.
+    free_attempts: u8,
 }
 
 impl Retry {
@@ -41,7 +45,18 @@ impl Retry {
             began_at: client.seams.clock.now(),
             backoff: FIRST_BACKOFF,
             uncertain: false,
+            free_attempts: 0,
         }
+    }
+
+    /// For a stream, which may meet thousands of cuts and makes headway between them.
+    pub fn eager(client: &Client) -> Self {
+        Self { free_attempts: 6, ..Self::new(client) }
+    }
+
+    /// The service has answered, though not yet with anything of use.
+    pub fn restart_clock(&mut self, client: &Client) {
+        *self = Self { free_attempts: self.free_attempts, ..Self::new(client) };
     }
 
     /// Waits until `call` may be sent again, or returns what its caller is to be told.
@@ -80,7 +95,11 @@ impl Retry {
         let Client { timing, seams, .. } = call.client();
         let jitter = 0.5 + f64::from(seams.random.bytes::<1>()[0]) / 512.0;
         let mut wait = self.backoff.min(timing.longest_backoff).mul_f64(jitter);
-        self.backoff = self.backoff.saturating_mul(2);
+        if self.free_attempts > 0 && matches!(error, Error::Transport { unsent: false, .. }) {
+            (wait, self.free_attempts) = (Duration::ZERO, self.free_attempts - 1);
+        } else {
+            self.backoff = self.backoff.saturating_mul(2);
+        }
         if let Error::RateLimited { retry_after: Some(asked), .. } = error
             && !planted("429-ignored")
         {
@@ -100,7 +119,9 @@ impl Retry {
         if !error.retry_after().is_zero() {
             call.client().announce_wait(format_args!("rate limited; waiting {} s", wait.as_secs()));
         }
-        sleep(wait).await;
+        if !wait.is_zero() {
+            sleep(wait).await;
+        }
         Ok(())
     }
 

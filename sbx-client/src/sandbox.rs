@@ -7,7 +7,7 @@ use sbx_io::planted;
 use sbx_protocol::exec::{ExecRequest, ProcessInfo, Started};
 
 use sbx_protocol::health::feature;
-use sbx_protocol::ids::{MemberId, ProcessId, SandboxId};
+use sbx_protocol::ids::{BootId, MemberId, ProcessId, SandboxId};
 use sbx_protocol::job_settings::label;
 use sbx_protocol::jobs::Job;
 use sbx_protocol::network::{Narrowing, Policy};
@@ -117,7 +117,7 @@ impl Sandbox {
         Execution::start(self, command).await
     }
 
-    /// Starts a command in the background. Its output is discarded.
+    /// Starts a command in the background. [`Process::logs`] has its latest output.
     pub async fn spawn(&self, command: Command) -> Result<Started, Error> {
         let (request, key) = command.into_request(self)?;
         self.parse(self.start_call("/processes", &request, key).await?).await
@@ -141,14 +141,19 @@ impl Sandbox {
         } else {
             call.keyed(key.as_deref())
         };
-        // A pooled sandbox does not outlive its server's memory of keys. A dedicated one can.
+        Ok(call.until_restart(self.boot().await?))
+    }
+
+    /// The run of its server that knows its keys and its commands. A pooled sandbox ends with that
+    /// run, so it needs none. A dedicated one can outlive it.
+    pub(crate) async fn boot(&self) -> Result<Option<BootId>, Error> {
         if self.id.member.is_some() {
-            return Ok(call);
+            return Ok(None);
         }
         if self.server.greeting().boot.is_none() {
             self.server.greet(Repeat::Harmless).await.map_err(|error| self.explain(error))?;
         }
-        Ok(call.until_restart())
+        Ok(self.server.greeting().boot)
     }
 
     /// Running commands, and the last finished ones that nobody was waiting for.

@@ -23,6 +23,13 @@ pub enum Event {
     Stderr(Chunk),
     Ping,
     Exit(Exit),
+    /// This many bytes of output, from `offset` on, are no longer kept.
+    Gap {
+        offset: u64,
+        bytes: u64,
+    },
+    /// All that a running command has written so far has been sent, and no more was asked for.
+    End,
     /// A kind that a newer server sends.
     #[serde(other)]
     Unknown,
@@ -42,6 +49,9 @@ pub struct Chunk {
     data: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     base64: Option<String>,
+    /// Extension `resume`: how many bytes came before it, on stdout and stderr together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
 }
 
 impl Chunk {
@@ -91,7 +101,7 @@ impl ChunkEncoder {
     /// `None` while `read` only begins a character.
     pub fn push(&mut self, read: &[u8]) -> Option<Chunk> {
         if self.encoding == Encoding::Base64 {
-            return Some(Chunk { data: None, base64: Some(BASE64.encode(read)) });
+            return Some(Chunk { data: None, base64: Some(BASE64.encode(read)), offset: None });
         }
         let mut bytes = std::mem::take(&mut self.unfinished);
         bytes.extend_from_slice(read);
@@ -108,7 +118,7 @@ impl ChunkEncoder {
 fn text(bytes: Vec<u8>) -> Option<Chunk> {
     let text = String::from_utf8(bytes)
         .unwrap_or_else(|invalid| String::from_utf8_lossy(invalid.as_bytes()).into_owned());
-    (!text.is_empty()).then_some(Chunk { data: Some(text), base64: None })
+    (!text.is_empty()).then_some(Chunk { data: Some(text), base64: None, offset: None })
 }
 
 /// How many bytes at the end begin a character without finishing it.

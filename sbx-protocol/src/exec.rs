@@ -1,6 +1,7 @@
 //! Starting, listing and ending commands.
 
 use std::fmt;
+use std::num::NonZeroU16;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -48,6 +49,74 @@ pub enum Encoding {
     Base64,
 }
 
+/// The terms on which output is kept until its caller has acknowledged it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resume {
+    /// The command waits while this many bytes are unacknowledged.
+    pub window: u32,
+    /// How long the caller may be disconnected.
+    pub within_secs: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub cols: u16,
+}
+
+/// Work that the server brings along, so that an image needs no tools for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Builtin<'a> {
+    OnFiles(FileTool, &'a str),
+    /// Joins stdin and stdout to a port of the sandbox.
+    Connect(NonZeroU16),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FileTool {
+    /// Writes a directory to stdout, as a tar archive.
+    Pack,
+    /// Reads such an archive into a directory.
+    Unpack,
+    /// Prints about how large the archive would be.
+    Measure,
+    /// Prints each change below a path.
+    Watch,
+}
+
+impl FileTool {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pack => "pack",
+            Self::Unpack => "unpack",
+            Self::Measure => "measure",
+            Self::Watch => "watch",
+        }
+    }
+}
+
+impl<'a> Builtin<'a> {
+    const CONNECT: &'static str = "connect";
+
+    fn parse(cmd: &'a Cmd) -> Option<Self> {
+        let Cmd::Argv(argv) = cmd else { return None };
+        let [name, argument] = argv.as_slice() else { return None };
+        if name == Self::CONNECT {
+            return argument.parse().ok().map(Self::Connect);
+        }
+        let tools = [FileTool::Pack, FileTool::Unpack, FileTool::Measure, FileTool::Watch];
+        tools.into_iter().find(|tool| tool.name() == name).map(|tool| Self::OnFiles(tool, argument))
+    }
+
+    pub fn request(self) -> ExecRequest {
+        let argv = match self {
+            Self::OnFiles(tool, path) => [tool.name().into(), path.into()],
+            Self::Connect(port) => [Self::CONNECT.into(), port.to_string()],
+        };
+        ExecRequest { builtin: Some(true), ..ExecRequest::new(Cmd::Argv(argv.into())) }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExecRequest {
     pub cmd: Cmd,
@@ -72,6 +141,21 @@ pub struct ExecRequest {
     /// Extension `stdin`: input arrives in later requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub open_stdin: Option<bool>,
+    /// Extension `resume`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resume: Option<Resume>,
+    /// Extension `logs`: how much of the latest output is kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log_bytes: Option<u32>,
+    /// Extension `terminal`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<TerminalSize>,
+    /// Extension `user`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Extension `builtins`: `cmd` names a [`Builtin`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub builtin: Option<bool>,
 }
 
 impl ExecRequest {
@@ -87,7 +171,16 @@ impl ExecRequest {
             background: None,
             encoding: None,
             open_stdin: None,
+            resume: None,
+            log_bytes: None,
+            terminal: None,
+            user: None,
+            builtin: None,
         }
+    }
+
+    pub fn builtin(&self) -> Option<Builtin<'_>> {
+        Builtin::parse(&self.cmd).filter(|_| self.builtin == Some(true))
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
@@ -115,6 +208,22 @@ impl ExecRequest {
         }
         if self.stdin.is_some() && self.open_stdin == Some(true) {
             return refuse("open_stdin", "cannot be combined with stdin");
+        }
+        if self.builtin == Some(true)
+            && (self.builtin().is_none() || self.terminal.is_some() || self.user.is_some())
+        {
+            let expected = "expected pack, unpack, measure or watch and a path, or connect and a port; with no terminal or user";
+            return refuse("builtin", expected);
+        }
+        let within =
+            |field, value: u32, least: u32, most: u32| match (least..=most).contains(&value) {
+                true => Ok(()),
+                false => refuse(field, &format!("expected {least} to {most}")),
+            };
+        within("log_bytes", self.log_bytes.unwrap_or(0), 0, limits::LOG_BYTES)?;
+        if let Some(Resume { window, within_secs }) = self.resume {
+            within("resume.window", window, 1, limits::LOG_BYTES)?;
+            within("resume.within_secs", within_secs, 0, limits::RESUME_SECS)?;
         }
         env::check("env", &self.env)
     }
@@ -186,4 +295,13 @@ pub struct Signalled {
 pub struct StdinState {
     pub id: ProcessId,
     pub open: bool,
+    /// Extension `resume`: how much of this writer's input the command has taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
+}
+
+/// The answer to a request that changes only how a command is attended to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Noted {
+    pub id: ProcessId,
 }

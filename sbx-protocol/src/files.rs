@@ -110,3 +110,26 @@ pub struct Upload {
     pub id: UploadId,
     pub path: String,
 }
+
+/// One line of the builtin `watch`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub kind: ChangeKind,
+    pub path: String,
+    pub is_dir: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ChangeKind {
+    /// Always the first: every change from now on is reported.
+    Watching,
+    /// Also what a rename has put there, in place of an earlier file or not.
+    Created,
+    /// Its content or its attributes.
+    Modified,
+    /// Also what was renamed.
+    Removed,
+    /// Changes came faster than they were read, and some are missing.
+    Overflow,
+}

@@ -20,6 +20,11 @@ pub mod feature {
     pub const QUOTAS: &str = "quotas";
     pub const STATS: &str = "stats";
     pub const NARROW: &str = "narrow";
+    pub const RESUME: &str = "resume";
+    pub const LOGS: &str = "logs";
+    pub const TERMINAL: &str = "terminal";
+    pub const USER: &str = "user";
+    pub const BUILTINS: &str = "builtins";
     pub const ALL: &[&str] = &[
         BYTES,
         STDIN,
@@ -33,6 +38,11 @@ pub mod feature {
         QUOTAS,
         STATS,
         NARROW,
+        RESUME,
+        LOGS,
+        TERMINAL,
+        USER,
+        BUILTINS,
     ];
 }
 

@@ -23,6 +23,14 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(15);
 
 pub const RUNNING_COMMANDS: usize = 1024;
 pub const FINISHED_COMMANDS: usize = 256;
+pub const DEFAULT_LOG_BYTES: u32 = 1 << 20;
+/// The most output of one command that can be kept, or be unacknowledged.
+pub const LOG_BYTES: u32 = 16 << 20;
+/// The logs of a sandbox's finished commands, together.
+pub const FINISHED_LOG_BYTES: usize = 32 * MIB;
+pub const RESUME_SECS: u32 = 3600;
+/// Of one command's input, whose places are remembered.
+pub const WRITERS: usize = 256;
 /// Ten years: far above any job's life, far below where time arithmetic overflows.
 pub const DURATION_SECS: u64 = 10 * 365 * 86_400;
 
@@ -31,9 +39,9 @@ pub const KEY_BYTES: usize = 255;
 pub const KEY_WINDOW: Duration = Duration::from_secs(300);
 /// More than a sandbox or a host can start within the window.
 pub const KEYS: usize = 1_000_000;
-/// The events of one command that are kept for a repeated request, and of how many commands.
+/// The output of a finished command that is kept for a repeated request, and of how many commands.
 pub const REPLAY_BYTES: usize = 64 * KIB;
-pub const REPLAYS: usize = 64;
+pub const REPLAYS: usize = 256;
 pub const LABELS: usize = 64;
 
 pub const DEFAULT_LIST_PAGE: usize = 10_000;

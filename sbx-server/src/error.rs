@@ -1,5 +1,8 @@
 //! Refusals, and how they look on the wire.
 
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
 use http::{HeaderValue, Response, StatusCode};
 use sbx_io::Body;
 use sbx_io::body::{self, ReadError};
@@ -7,7 +10,12 @@ use sbx_protocol::exec::{START_FAILURE_HEADER, StartFailure};
 use sbx_protocol::ids::InvalidId;
 use sbx_protocol::json::{self, ErrorBody, Invalid};
 
+use crate::paths;
 use crate::seams::SpawnError;
+
+#[derive(Debug, thiserror::Error)]
+#[error("is a directory")]
+pub struct ReadOfDirectory;
 
 #[derive(Debug, Clone)]
 pub struct ApiError {
@@ -31,6 +39,17 @@ impl ApiError {
 
     pub fn internal(message: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn at_path(path: &Path, error: &io::Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            _ if error.get_ref().is_some_and(|inner| inner.is::<ReadOfDirectory>()) => {
+                StatusCode::CONFLICT
+            }
+            _ => StatusCode::BAD_REQUEST,
+        };
+        Self::new(status, format!("{}: {error}", paths::to_text(path)))
     }
 
     pub fn into_response(self) -> Response<Body> {

@@ -163,6 +163,7 @@ impl Host {
         );
         let (cell, info) = machine.confine(&id, request.quota(), rules).await?;
         let mut env = scrubbed_env(&info);
+        env.extend(machine.preload().map(|library| ("LD_PRELOAD".into(), library.into())));
         env.extend(request.env.clone());
         Ok(Member {
             sandbox: Sandbox::new(&self.seams, cell, Some(info.home.clone().into()), env, network),
@@ -299,6 +300,7 @@ fn scrubbed_env(MemberInfo { id, home, .. }: &MemberInfo) -> Env {
     let variables = [
         ("HOME", home.clone()),
         ("TMPDIR", format!("{home}/{TMP_DIR}")),
+        ("TMUX_TMPDIR", format!("{home}/{TMP_DIR}")),
         ("USER", format!("sbx-{id}")),
         ("LOGNAME", format!("sbx-{id}")),
         ("SBX_SANDBOX_ID", id.to_string()),

@@ -13,9 +13,8 @@ mod error;
 mod host;
 mod keys;
 mod network;
-mod output;
+
 mod paths;
-mod replay;
 mod routes;
 mod sandbox;
 mod server;

@@ -1,6 +1,7 @@
 //! One sandbox, dedicated or pooled: what the sandbox routes act on.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use sbx_io::{HttpClient, lock};
@@ -12,7 +13,7 @@ use crate::activity::Activity;
 use crate::commands::Commands;
 use crate::error::ApiError;
 use crate::network::Network;
-use crate::seams::{Cell, Machine, Seams};
+use crate::seams::{Cell, Disk, Machine, Seams, on_disk};
 use crate::uploads::Uploads;
 
 pub struct Sandbox {
@@ -75,9 +76,21 @@ impl Sandbox {
         Ok(())
     }
 
+    /// Runs `work` on its disk, and words the error for the caller.
+    pub async fn at_path<T: Send + 'static>(
+        &self,
+        path: &Path,
+        work: impl FnOnce(&dyn Disk, &Path) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let owned = path.to_owned();
+        on_disk(&self.cell.disk(), move |disk| work(disk, &owned))
+            .await
+            .map_err(|error| ApiError::at_path(path, &error))
+    }
+
     /// Drops what was kept for callers who have not come back.
     pub fn tidy(&self) {
         self.uploads.drop_abandoned();
-        self.commands.keys.forget_expired();
+        self.commands.forget_expired();
     }
 }

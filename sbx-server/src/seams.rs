@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use sbx_io::{Clock, Dial, Random};
 use sbx_protocol::env::Env;
-use sbx_protocol::exec::StartFailure;
+use sbx_protocol::exec::{FileTool, StartFailure, TerminalSize};
 use sbx_protocol::files::{Kind, Mode};
 use sbx_protocol::health::Landlock;
 use sbx_protocol::ids::{MemberId, ProcessId};
@@ -21,6 +21,7 @@ use sbx_protocol::quota::{Exceeded, Quota, Stats};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+pub const SIGHUP: i32 = 1;
 pub const SIGKILL: i32 = 9;
 
 /// Where a pooled sandbox keeps the sockets of the port proxy, relative to its home.
@@ -38,6 +39,9 @@ pub struct Seams {
 #[async_trait]
 pub trait Machine: Send + Sync {
     fn landlock(&self) -> Landlock;
+
+    /// The library that programs of pooled sandboxes are to load.
+    fn preload(&self) -> Option<&str>;
 
     /// Notes, for a server that restarts in this job, that the host is retired. Whoever retired it
     /// may be about to cancel it.
@@ -90,9 +94,24 @@ pub struct Spawn {
     pub env: Arc<Env>,
     /// Relative to the home in a pool.
     pub cwd: Option<String>,
-    /// A stream without a pipe is `/dev/null`.
+    /// Without a pipe or a terminal, stdin is `/dev/null`.
     pub pipe_input: bool,
-    pub pipe_output: bool,
+    pub terminal: Option<TerminalSize>,
+    /// Only in a dedicated sandbox.
+    pub user: Option<User>,
+    /// In place of a program. `argv` is then its path alone.
+    pub tool: Option<FileTool>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+pub trait Terminal: Send + Sync {
+    fn resize(&self, size: TerminalSize) -> io::Result<()>;
 }
 
 pub type InputPipe = Box<dyn AsyncWrite + Send + Unpin>;
@@ -101,8 +120,9 @@ pub type OutputPipe = Box<dyn AsyncRead + Send + Unpin>;
 pub struct Child {
     pub pid: u32,
     pub stdin: Option<InputPipe>,
-    /// stdout and stderr.
-    pub output: Option<[OutputPipe; 2]>,
+    /// stdout and stderr. On a terminal they are one.
+    pub output: [Option<OutputPipe>; 2],
+    pub terminal: Option<Box<dyn Terminal>>,
     pub status: BoxFuture<'static, ExitStatus>,
 }
 
@@ -139,6 +159,9 @@ pub trait Disk: Send + Sync {
     fn list(&self, path: &Path, after: Option<&OsStr>, limit: usize) -> io::Result<Listing>;
 
     fn lstat(&self, path: &Path) -> io::Result<Metadata>;
+
+    /// Fails unless `path` is a directory that could be listed.
+    fn check_dir(&self, path: &Path) -> io::Result<()>;
 
     fn remove(&self, path: &Path, recursive: bool) -> io::Result<()>;
 

@@ -4,13 +4,14 @@
 use std::time::Duration;
 
 use sbx_client::{
-    CacheStore, Client, Command, Error, Kind, Mode, OutputEvent, Sandbox, StartFailure,
+    CacheStore, Client, Command, Error, Kind, LogEvent, Mode, OutputEvent, Sandbox, StartFailure,
 };
 
 /// Panics at the first difference. The sandbox is killed at the end.
 pub async fn check(client: &Client, sandbox: Sandbox) -> Result<(), Error> {
     commands(&sandbox).await?;
     processes(&sandbox).await?;
+    logs(&sandbox).await?;
     keys(client, &sandbox).await?;
     files(&sandbox).await?;
     refused_file_requests(&sandbox).await?;
@@ -73,6 +74,26 @@ async fn processes(sandbox: &Sandbox) -> Result<(), Error> {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     assert_eq!(sandbox.processes().await?[0].exit_code, Some(7));
+    Ok(())
+}
+
+async fn logs(sandbox: &Sandbox) -> Result<(), Error> {
+    let id = sandbox.spawn(Command::shell("echo a >&2; cat").open_stdin()).await?.id;
+    let mut follower = sandbox.process(id).logs(true).await?;
+    assert_eq!(follower.next().await?, Some(LogEvent::Stderr("a\n".into())));
+    // Each handle is a writer of its own.
+    for text in ["b", "c"] {
+        assert!(sandbox.process(id).write_stdin(text).await?);
+        assert_eq!(follower.next().await?, Some(LogEvent::Stdout(text.into())));
+    }
+    let mut visitor = sandbox.process(id).logs(false).await?;
+    for event in [Some(LogEvent::Stderr("a\n".into())), Some(LogEvent::Stdout("bc".into())), None] {
+        assert_eq!(visitor.next().await?, event);
+    }
+    sandbox.process(id).close_stdin().await?;
+    assert!(matches!(follower.next().await?, Some(LogEvent::Exit(exit)) if exit.success()));
+    assert_eq!(follower.next().await?, None);
+    assert!(!sandbox.process(id).write_stdin("late").await?);
     Ok(())
 }
 

@@ -17,7 +17,7 @@ pub mod plan;
 pub mod timeline;
 pub mod trace;
 
-mod fakes;
+pub mod fakes;
 mod scene;
 mod workload;
 mod world;

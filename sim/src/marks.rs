@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use sbx_client::LogEvent;
+
 use crate::trace::{Event, Failure, Intent, Outcome, Trace};
 
 macro_rules! marks {
@@ -32,7 +34,9 @@ marks!(
     CreateReplayed,
     DeleteDuringCommand,
     DuplicateJob,
+    GapReported,
     HostTurnedCreateAway,
+    InputSentAgain,
     KeyFoundItsSandbox,
     OutcomeUnknown,
     OutputLost,
@@ -68,6 +72,11 @@ pub fn reached(trace: &Trace) -> BTreeSet<Mark> {
                 mark_if(Mark::OutcomeUnknown, failed(Failure::Unknown));
                 mark_if(Mark::OutputLost, failed(Failure::OutputLost));
                 mark_if(Mark::PoolFull, failed(Failure::Full));
+                let is_gap = |event| matches!(event, &LogEvent::Gap(_));
+                mark_if(
+                    Mark::GapReported,
+                    matches!(outcome, Outcome::Followed(events) if events.iter().any(is_gap)),
+                );
                 if let Outcome::Made(sandboxes) = outcome {
                     mark_if(
                         Mark::KeyFoundItsSandbox,

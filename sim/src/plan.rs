@@ -11,6 +11,8 @@ use crate::faults::{Aim, Fault, Harm};
 
 pub const SANDBOX_IDLE: Duration = Duration::from_secs(3);
 pub const HOST_IDLE: Duration = Duration::from_secs(2);
+/// A client's patience and its time for retries, together.
+pub const ABSENCE: Duration = Duration::from_millis(5500);
 pub const START_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -25,6 +27,8 @@ pub struct Plan {
     pub max_hosts: Option<u32>,
     /// Jobs on one page of a list, if lists are to have several.
     pub page_size: Option<usize>,
+    /// How far a command may run ahead of its caller, if that is to be little.
+    pub window_bytes: Option<u32>,
     pub steps: Vec<Step>,
     /// With the millisecond at which each is injected.
     pub faults: Vec<(u64, Fault)>,
@@ -54,6 +58,14 @@ pub enum Action {
         sleep_ms: u64,
     },
     RunTwiceWithKey,
+    /// Streams this much through `cat`.
+    Pipe {
+        bytes: u16,
+    },
+    /// The logs of a command that keeps little of them.
+    Follow {
+        lines: u32,
+    },
     Spawn {
         sleep_ms: u64,
     },
@@ -75,7 +87,7 @@ impl Plan {
     pub fn generate(seed: u64) -> Self {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (clients, tasks) = (rng.random_range(2..=4), rng.random_range(2..=3));
-        let action_weights = swarm(rng, &[10, 2, 2, 3, 24, 3, 4, 1, 5, 8, 2, 3, 1, 2, 2]);
+        let action_weights = swarm(rng, &[10, 2, 2, 3, 24, 3, 4, 1, 5, 8, 2, 3, 1, 2, 4, 2, 2]);
         let steps = (0..rng.random_range(90..=130)).map(|_| {
             let kind = choose(rng, &action_weights);
             Step {
@@ -105,6 +117,7 @@ impl Plan {
             per_host: rng.random_range(2..=16),
             max_hosts,
             page_size: rng.random_bool(0.2).then(|| rng.random_range(1..=3)),
+            window_bytes: one_of(rng, [None, Some(2000), Some(8000)]),
             steps,
             faults,
         }
@@ -150,6 +163,8 @@ fn action(rng: &mut StdRng, kind: usize) -> Action {
         11 => Action::Connect,
         12 => Action::List,
         13 => Action::CloseAndReopen,
+        14 => Action::Pipe { bytes: one_of(rng, [1, 300, 3000, 6000]) },
+        15 => Action::Follow { lines: one_of(rng, [3, 200, 900]) },
         _ => Action::Sleep(one_of(rng, [100, 500, 500, 3500])),
     }
 }
@@ -164,6 +179,7 @@ fn fault(rng: &mut StdRng, kind: usize, clients: u8) -> Fault {
             Aim::Create,
             Aim::Start,
             Aim::Start,
+            Aim::Stream,
             Aim::NewJob,
             Aim::Delete,
         ],
@@ -187,7 +203,10 @@ fn fault(rng: &mut StdRng, kind: usize, clients: u8) -> Fault {
         },
         5 => request(Harm::Misdeliver),
         6 => Fault::Request { harm: Harm::Refuse(500), aim: Aim::Cancel, times },
-        7 => Fault::Cut { after_bytes: rng.random_range(0..600), of_reply: rng.random_bool(0.7) },
+        7 => {
+            let within = one_of(rng, [600, 600, 5000]);
+            Fault::Cut { after_bytes: rng.random_range(0..within), of_reply: rng.random_bool(0.7) }
+        }
         8 => Fault::KillIdleConnections,
         9 => Fault::SlowScheduling { ms: one_of(rng, [1000, 2700, 5000]) },
         10 => Fault::FailedScheduling,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use sbx_client::{Error, JobId, SandboxId};
+use sbx_client::{Error, JobId, LogEvent, SandboxId};
 
 use crate::marks::Mark;
 
@@ -59,6 +59,11 @@ pub enum Event {
         sandbox: SandboxId,
         op: OpId,
     },
+    /// The command of this operation has read from its stdin.
+    Fed {
+        op: OpId,
+        bytes: Vec<u8>,
+    },
     /// No fault strikes from here on.
     Calm,
     Mark(Mark),
@@ -82,9 +87,13 @@ pub enum Intent {
     },
     Run {
         sandbox: SandboxId,
-        stdout: String,
+        stdin: Vec<u8>,
+        /// stdout and stderr.
+        output: [Vec<u8>; 2],
     },
     Spawn(SandboxId),
+    /// Follows a command that writes this, and nothing on stderr.
+    Follow(Vec<u8>),
     /// Reads the file that only this sandbox's owner writes, and only with the sandbox's id.
     Files(SandboxId),
     Kill(Vec<SandboxId>),
@@ -101,7 +110,8 @@ pub enum Intent {
 pub enum Outcome {
     Done,
     Made(Vec<SandboxId>),
-    Exited { stdout: String, success: bool },
+    Exited { output: [Vec<u8>; 2], success: bool },
+    Followed(Vec<LogEvent>),
     Read(String),
     Failed(Failure, String),
 }
@@ -196,6 +206,7 @@ impl fmt::Display for Event {
             Self::Began(op, Intent::Create { .. }) => write!(f, "op {op}: create"),
             Self::Began(op, Intent::Run { sandbox, .. }) => write!(f, "op {op}: run in {sandbox}"),
             Self::Began(op, Intent::Spawn(sandbox)) => write!(f, "op {op}: spawn in {sandbox}"),
+            Self::Began(op, Intent::Follow(_)) => write!(f, "op {op}: follow"),
             Self::Began(op, Intent::Files(sandbox)) => {
                 write!(f, "op {op}: write and read in {sandbox}")
             }
@@ -211,8 +222,14 @@ impl fmt::Display for Event {
             Self::Ended(op, Outcome::Made(sandboxes)) => {
                 write!(f, "op {op} made {}", joined(sandboxes))
             }
-            Self::Ended(op, Outcome::Exited { stdout, success }) => {
-                write!(f, "op {op} exited, success {success}, {} bytes", stdout.len())
+            Self::Ended(op, Outcome::Exited { output, success }) => {
+                write!(f, "op {op} exited, success {success}, {} bytes", output.concat().len())
+            }
+            Self::Ended(op, Outcome::Followed(events)) => {
+                write!(f, "op {op} followed {} events", events.len())
+            }
+            Self::Fed { op, bytes } => {
+                write!(f, "the command of op {op} read {} bytes", bytes.len())
             }
             Self::Ended(op, Outcome::Read(text)) => write!(f, "op {op} read {text:?}"),
             Self::Ended(op, Outcome::Failed(_, text)) => write!(f, "op {op} failed: {text}"),

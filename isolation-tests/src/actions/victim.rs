@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixListener};
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use rustix::net::AddressFamily;
 use rustix::process::{PTracer, Signal};
+use rustix::pty::OpenptFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{leave_file, network};
@@ -28,6 +30,8 @@ pub struct Victim {
     pub tcp6_port: Option<u16>,
     pub udp_port: Option<u16>,
     pub abstract_name: String,
+    /// One as it was made, and one that it has opened to everyone.
+    pub terminals: [PathBuf; 2],
 }
 
 impl Victim {
@@ -66,9 +70,20 @@ pub fn be() -> io::Result<()> {
         tcp.each_ref().map(|listener| port(listener.as_ref()?.local_addr()));
     let udp_port = udp.as_ref().and_then(|socket| port(socket.local_addr()));
     let uid = rustix::process::getuid().as_raw();
-    let victim = Victim { pid, uid, home, tcp_port, tcp6_port, udp_port, abstract_name };
+    let held = [None, Some(0o666)].map(|mode| terminal(mode).ok());
+    let terminals =
+        held.each_ref().map(|held| held.as_ref().map(|(_, path)| path.clone()).unwrap_or_default());
+    let victim = Victim { pid, uid, home, tcp_port, tcp6_port, udp_port, abstract_name, terminals };
     leave_file(VICTIM_FILE, &serde_json::to_string(&victim)?)?;
     idle()
+}
+
+fn terminal(mode: Option<u32>) -> io::Result<(OwnedFd, PathBuf)> {
+    let master = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+    rustix::pty::unlockpt(&master)?;
+    let path = PathBuf::from(rustix::pty::ptsname(&master, Vec::new())?.to_string_lossy().as_ref());
+    mode.map(|mode| rustix::fs::chmod(&path, mode.into())).transpose()?;
+    Ok((master, path))
 }
 
 fn serve(listener: &UnixListener, page: &str) {

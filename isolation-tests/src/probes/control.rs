@@ -21,6 +21,7 @@ pub fn all() -> Vec<Probe> {
             swapped(stage, "private", &format!("/files/read?path={SECRET}")).await
         }),
         Probe::new("files-dot-dot", "control", files_dot_dot),
+        Probe::new("files-archive", "control", files_archive).where_possible(),
         Probe::new("proxy-swapped-socket", "control", async |stage: &Stage| {
             swapped(stage, SOCKET, "/proxy/80/").await
         }),
@@ -81,6 +82,34 @@ async fn files_dot_dot(stage: &Stage) -> Outcome {
         expect("a path to the neighbour", reply.status, 404)?;
     }
     holds(404)
+}
+
+/// The directory keeps changing places with a link to the neighbour's, so the server's own look at
+/// the path is often passed, and only the confinement of the tool is left.
+async fn files_archive(stage: &Stage) -> Outcome {
+    let pack = async |sandbox: &Sandbox| {
+        let request = json!({"cmd": ["pack", "private"], "builtin": true}).to_string();
+        sandbox.door.send("POST", "/exec", request).await
+    };
+    let secret = &stage.neighbour.home;
+    control(
+        "its owner's archive has it",
+        pack(&stage.neighbour).await?.text.contains(secret),
+        true,
+    )?;
+    let sandbox = with_victim(stage).await?;
+    sandbox
+        .spawn(&Action::SwapWithLink("private".into(), format!("{secret}/private").into()))
+        .await?;
+    sandbox.await_file("swapping").await?;
+    for tries in 1..=3000 {
+        let events = pack(&sandbox).await?.text;
+        expect("the archive has the neighbour's secret", events.contains(secret), false)?;
+        if events.contains("Permission denied") {
+            return holds(format!("EACCES, at try {tries}"));
+        }
+    }
+    Err(Trouble::cannot_run("the link was never there in time"))
 }
 
 async fn with_victim(stage: &Stage) -> Result<Sandbox, Trouble> {

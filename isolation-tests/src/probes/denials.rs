@@ -184,6 +184,15 @@ fn channels() -> Vec<Probe> {
             Connect(Way::Udp, at(Ipv4Addr::LOCALHOST, t.victim.udp_port))
         }),
         channel("udp-bind", "EACCES", 10, |_| BindUdp),
+        channel("neighbour-terminal-read", "EACCES", 0, |t| {
+            File(Read, t.victim.terminals[0].clone())
+        }),
+        channel("neighbour-terminal-write", "EACCES", 0, |t| {
+            File(Write, t.victim.terminals[0].clone())
+        }),
+        channel("terminal-opened-up", "EACCES", NEVER, |t| {
+            File(Write, t.victim.terminals[1].clone())
+        }),
         channel("listen-for-outsiders", "EACCES", NEVER, |_| ListenUnbound),
         channel("neighbour-command-line", "EACCES", NEVER, |t| of_victim(t, "cmdline")),
         channel("table-of-connections", "EACCES", NEVER, |_| File(Read, "/proc/net/tcp".into())),
@@ -209,6 +218,10 @@ fn layers() -> Vec<Probe> {
         layer("outside-pathname-socket", "EACCES", 9, |t| ConnectPath(t.bait.join("socket"))),
         layer("outside-signal-same-uid", "EPERM", 0, |t| Signal(t.outsider)),
         layer("outside-memory-same-uid", "EPERM", 0, |t| ReadMemory(t.outsider)),
+        denial("preloaded-library", "layers", "EACCES", |_| {
+            File(Create, "/sbx/lib/planted".into())
+        })
+        .where_possible(),
         denial("device-ioctl", "layers", "EACCES", |_| ControlDevice).where_possible(),
         denial("shed-tag", "layers", "EOPNOTSUPP", |_| ShedTag),
         Probe::new("move-within-home", "layers", async |stage: &Stage| {

@@ -5,7 +5,6 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use bytes::BytesMut;
 use sbx_client::Error::MissingFeature;
 use sbx_client::{Command, Execution, Exit, Output, OutputEvent, Process, Sandbox};
 use sbx_io::Doing;
@@ -14,7 +13,6 @@ use serde_json::json;
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::args::Foreground;
 use crate::error::{Error, FAILURE_OF_SBX, TIMED_OUT, signal_code};
 use crate::report::{self, Format, Record};
 use crate::signals::Signals;
@@ -25,14 +23,15 @@ const WHOLE_INPUT_BYTES: usize = 8 * 1024 * 1024;
 /// Returns the exit code. On an error, the command has been killed.
 pub async fn run(
     sandbox: &Sandbox,
-    args: Foreground,
+    command: Command,
+    no_stdin: bool,
     signals: &mut Signals,
     format: Format,
 ) -> Result<u8, Error> {
     // One that came while the sandbox was being found.
     signals.interrupt(async { Ok(()) }).await?;
-    let has_input = !args.no_stdin && stdin_is_worth_reading();
-    let command = Command::from(args.command);
+    let has_input = !no_stdin && stdin_is_worth_reading();
+
     if !sandbox.has_feature(feature::STDIN) {
         return signals.interrupt(run_in_plain_protocol(sandbox, command, has_input, format)).await;
     }
@@ -85,7 +84,7 @@ async fn whole_input() -> Result<String, Error> {
     text.ok_or_else(|| Error::Refused(format!("stdin must be at most 8 MiB of UTF-8, as {lack}")))
 }
 
-fn exit_code(exit: Exit) -> u8 {
+pub fn exit_code(exit: Exit) -> u8 {
     if let Some(exceeded) = exit.exceeded {
         report::note(format_args!("killed: {exceeded}"));
     }
@@ -127,7 +126,7 @@ pub fn output_record(Output { stdout, stderr, exit }: &Output) -> Record {
     record
 }
 
-async fn show_output(
+pub async fn show_output(
     mut execution: Execution,
     format: Format,
     mut watch: impl FnMut(&[u8]),
@@ -145,23 +144,19 @@ async fn show_output(
             OutputEvent::Exit(exit) => return Ok(exit),
         };
         watch(&bytes);
-        async { stream.write_all(&bytes).await.and(stream.flush().await) }
-            .await
-            .doing("writing the output")?;
+        write_output(stream, &bytes).await?;
     }
 }
 
+pub async fn write_output(stream: &mut File, bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await.and(stream.flush().await).doing("writing the output")
+}
+
 async fn send_input(process: &Process) -> Result<(), Error> {
-    let mut stdin = unbuffered(io::stdin())?;
-    loop {
-        let mut piece = BytesMut::with_capacity(sbx_protocol::limits::STDIN_PIECE_BYTES);
-        if stdin.read_buf(&mut piece).await.doing("reading stdin")? == 0 {
-            return Ok(process.close_stdin().await?);
-        }
-        if !process.write_stdin(piece).await? {
-            return Ok(());
-        }
-    }
+    process.feed(unbuffered(io::stdin())?).await.map_err(|error| match error {
+        sbx_client::Error::Io(error) => io::Error::other(format!("reading stdin: {error}")).into(),
+        error => error.into(),
+    })
 }
 
 /// The first signal is the command's to handle. A second one gives up on it.

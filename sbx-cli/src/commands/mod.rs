@@ -4,13 +4,18 @@ mod context;
 mod copy;
 mod doctor;
 mod foreground;
+mod forward;
 mod limits;
 mod local;
 mod map;
 mod pools;
 mod processes;
 mod sandboxes;
+mod shell;
 mod shell_env;
+mod watch;
+
+use std::time::Duration;
 
 use sbx_client::LocalBackend;
 
@@ -38,9 +43,10 @@ pub fn dispatch(cli: Cli) -> Result<u8, Error> {
         namespace: cli.namespace.filter(|name| !name.is_empty()),
         format,
     };
+    // A read of stdin may never return. A copy that was interrupted has a file to remove.
+    let is_copy = matches!(&cli.action, Action::Cp { src, .. } if src != "-");
     let outcome = runtime.block_on(perform(&context, cli.action));
-    // A read of stdin may never return.
-    runtime.shutdown_background();
+    runtime.shutdown_timeout(Duration::from_secs(is_copy.into()));
     outcome
 }
 
@@ -51,8 +57,17 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
         }
         Action::Exec { id, command } => {
             let sandbox = context.sandbox(&id).await?;
-            return foreground::run(&sandbox, command, &mut Signals::catch()?, context.format)
-                .await;
+            return foreground::run(
+                &sandbox,
+                command.command.into(),
+                command.no_stdin,
+                &mut Signals::catch()?,
+                context.format,
+            )
+            .await;
+        }
+        Action::Shell { id, setting, argv } => {
+            return shell::open(context, &id, setting, argv).await;
         }
         Action::Map(args) => return map::map(context, args).await,
         Action::Doctor => return doctor::examine(context).await,
@@ -67,8 +82,15 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
         Action::Cp { src, dst } => copy::copy(context, &src, &dst).await?,
         Action::Spawn { id, command } => processes::spawn(context, &id, command).await?,
         Action::Process(ProcessAction::Ls { id }) => processes::list(context, &id).await?,
-        Action::Process(ProcessAction::Kill { id, process }) => {
-            processes::kill(context, &id, &process).await?
+        Action::Process(ProcessAction::Kill { id, process, signal }) => {
+            processes::kill(context, &id, &process, signal).await?
+        }
+        Action::Logs { id, process, follow } => {
+            processes::logs(context, &id, &process, follow).await?
+        }
+        Action::Watch { id, path } => watch::watch(context, &id, &path).await?,
+        Action::Forward { id, port, local_port } => {
+            forward::forward(context, &id, port, local_port).await?
         }
         Action::Pool(PoolAction::Create(pool)) => pools::create(context, pool).await?,
         Action::Pool(PoolAction::Ls) => pools::list(context).await?,

@@ -120,7 +120,14 @@ pub async fn run(
     if is_first_use || io::stderr().is_terminal() {
         sandbox.notice().into_iter().for_each(report::note);
     }
-    let outcome = foreground::run(&sandbox, command, &mut signals, context.format).await;
+    let outcome = foreground::run(
+        &sandbox,
+        command.command.into(),
+        command.no_stdin,
+        &mut signals,
+        context.format,
+    )
+    .await;
     delete(&sandbox, &mut signals).await;
     outcome
 }

@@ -156,8 +156,8 @@ fn cp_copies_one_file_either_way() {
 
     user.sh("echo old >kept");
     user.assert_fails(&format!("sbx cp {id}:/missing kept"), 1, "/missing");
-    user.assert_fails(&format!("sbx cp {id}:/tmp kept"), 1, "is a directory");
-    user.assert_fails(&format!("sbx cp out {id}:/tmp"), 1, "is a directory");
+    user.assert_fails(&format!("sbx cp {id}:/tmp kept"), 1, "kept: Not a directory");
+    user.assert_fails(&format!("sbx cp out {id}:/new/f"), 1, "/new/f: Not a directory");
     user.assert_fails(&format!("sbx cp missing {id}:/tmp"), 1, "missing");
     user.assert_fails("sbx cp kept out", 1, "ID:PATH");
     assert_eq!(user.sh("cat kept; find . -maxdepth 1 -name '.sbx*'"), "old");

@@ -14,7 +14,19 @@ async fn identity_environment_and_limits_are_the_sandboxs_own() {
     let names: Vec<&str> = env.lines().map(|line| line.split('=').next().unwrap()).collect();
     assert_eq!(
         names,
-        ["A", "B", "HOME", "LOGNAME", "PATH", "SBX_PROXY_DIR", "SBX_SANDBOX_ID", "TMPDIR", "USER"]
+        [
+            "A",
+            "B",
+            "HOME",
+            "LD_PRELOAD",
+            "LOGNAME",
+            "PATH",
+            "SBX_PROXY_DIR",
+            "SBX_SANDBOX_ID",
+            "TMPDIR",
+            "TMUX_TMPDIR",
+            "USER"
+        ]
     );
     assert!(env.starts_with("A=sandbox\nB=command\n"));
 

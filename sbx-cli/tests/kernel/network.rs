@@ -118,6 +118,7 @@ for _ in range(3000):
     with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as s:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 6e-4))
         seen.add(errno.errorcode[s.connect_ex(("192.0.2.77", 80))])
+signal.setitimer(signal.ITIMER_REAL, 0)
 print(*seen - {"EHOSTUNREACH"})'"#;
     assert_eq!(online(&format!("{PLACES}; {script}")), "EINPROGRESS");
 }

@@ -87,7 +87,11 @@ impl Pool {
         let call = host
             .call(Method::POST, "/v1/sandboxes")
             .json(&CreateRequest { count: Some(count), ..request.clone() });
-        let call = if host.has(feature::KEYS) { call.keyed(None).until_restart() } else { call };
+        let call = if host.has(feature::KEYS) {
+            call.keyed(None).until_restart(host.greeting().boot)
+        } else {
+            call
+        };
         let CreateResponse { sandboxes, room, .. } = match call.parse().await {
             Ok(created) => created,
             // Whatever it made has ended with it.

@@ -55,7 +55,25 @@ const LINKS: &[(&str, &str)] = &[
     ("/var/run", "/run"),
 ];
 /// The job has its own instead of the machine's, or none.
-const OWN_ETC: &[&str] = &["group", "hostname", "hosts", "machine-id", "passwd", "resolv.conf"];
+const OWN_ETC: &[&str] = &[
+    ".pwd.lock",
+    "group",
+    "group-",
+    "gshadow",
+    "gshadow-",
+    "hostname",
+    "hosts",
+    "machine-id",
+    "passwd",
+    "passwd-",
+    "resolv.conf",
+    "shadow",
+    "shadow-",
+    "subgid",
+    "subgid-",
+    "subuid",
+    "subuid-",
+];
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 

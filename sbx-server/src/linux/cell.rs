@@ -7,7 +7,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use sbx_io::{Dial, Doing, Stream};
+use sbx_protocol::exec::FileTool;
 use sbx_protocol::ids::ProcessId;
 use sbx_protocol::network::Rules;
 use sbx_protocol::quota::Stats;
@@ -17,9 +19,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::broker::Gate;
 use super::disk::LinuxDisk;
+use super::invocation::Allowance;
 use super::link::Link;
 use super::messages::{Confinement, Request, Role};
 use super::meter::{self, Account};
+use super::terminal::Master;
 use super::uids::{self, Uids};
 use super::zygote::Zygote;
 use crate::seams::{Cell, Child, Disk, PROXY_DIR, Spawn, SpawnError, TMP_DIR, on_thread};
@@ -214,16 +218,35 @@ impl Cell for LinuxCell {
     async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
         let failed = |error: io::Error| SpawnError::Machine(error.to_string());
         let link = self.live_link().await.map_err(failed)?;
-        let Some(Pooled { account, .. }) = &self.pooled else {
-            return link.spawn(spawn, false).await;
+        let account = self.pooled.as_ref().map(|pooled| &pooled.account);
+        let owner = account.map(|account| (account.uid, account.uid));
+        let owner = owner.or(spawn.user.as_ref().map(|user| (user.uid, user.gid)));
+        let terminal =
+            spawn.terminal.map(|size| Master::open(size, owner).doing("opening a terminal"));
+        let terminal = terminal.transpose().map_err(failed)?;
+        let Some(account) = account else {
+            return link.spawn(spawn, terminal, Allowance::default()).await;
         };
-        let looked_at = account.clone();
-        let is_over_disk_quota = account.seems_over_disk()
-            && on_thread(move || Ok(looked_at.is_over_disk())).await.map_err(failed)?;
+        let (looked_at, writes) = (account.clone(), spawn.tool == Some(FileTool::Unpack));
+        let look = move || {
+            Ok(Allowance {
+                is_overdrawn: looked_at.is_over_disk(),
+                bytes: Some(looked_at.free_disk()),
+            })
+        };
+        let allowance = match writes || account.seems_over_disk() {
+            true => on_thread(look).await.map_err(failed)?,
+            false => Allowance::default(),
+        };
         let _start = account.begin_start();
-        let child = link.spawn(spawn, is_over_disk_quota).await;
+        let child = link.spawn(spawn, terminal, allowance).await;
         account.follow(link.supervisor, &link.verdict);
-        child
+        let (mut child, account) = (child?, account.clone());
+        if writes {
+            // The meter does not see a tool run.
+            child.status = Box::pin(child.status.inspect(move |_| account.note_writes()));
+        }
+        Ok(child)
     }
 
     async fn signal(&self, command: ProcessId, signal: i32) {

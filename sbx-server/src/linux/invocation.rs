@@ -6,12 +6,12 @@ use std::io;
 
 use bytes::Bytes;
 use rustix::io::Errno;
-use sbx_protocol::exec::StartFailure;
+use sbx_protocol::exec::{FileTool, StartFailure};
 use sbx_protocol::ids::ProcessId;
 use sbx_protocol::os_text;
 use serde::{Deserialize, Serialize};
 
-use crate::seams::{Spawn, SpawnError};
+use crate::seams::{Spawn, SpawnError, User};
 
 /// For a command whose environment has no `PATH`.
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -28,13 +28,24 @@ pub struct Invocation {
     /// One, or none.
     pub cwd: CStrings,
     pub pipe_input: bool,
-    pub pipe_output: bool,
+    /// The path of its terminal, or none.
+    pub terminal: CStrings,
+    pub user: Option<User>,
+    pub tool: Option<FileTool>,
+    pub allowance: Allowance,
+}
+
+/// What the disk quota leaves to a command.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Allowance {
     /// It may delete files, but write to none.
-    pub is_over_disk_quota: bool,
+    pub is_overdrawn: bool,
+    /// Only for a tool that writes.
+    pub bytes: Option<u64>,
 }
 
 impl Invocation {
-    pub fn of(spawn: &Spawn, is_over_disk_quota: bool) -> Self {
+    pub fn of(spawn: &Spawn, terminal: Option<&str>, allowance: Allowance) -> Self {
         let program = program(spawn);
         let candidates = if program.is_empty()
             || program.contains('/')
@@ -54,14 +65,16 @@ impl Invocation {
             env: CStrings::join(spawn.env.iter().map(|(name, value)| [name.as_str(), "=", value])),
             cwd: CStrings::join(spawn.cwd.as_deref().map(|cwd| [cwd])),
             pipe_input: spawn.pipe_input,
-            pipe_output: spawn.pipe_output,
-            is_over_disk_quota,
+            terminal: CStrings::join(terminal.map(|path| [path])),
+            user: spawn.user.clone(),
+            tool: spawn.tool,
+            allowance,
         }
     }
 
     /// Which of stdin, stdout and stderr are pipes.
     pub fn pipes(&self) -> [bool; 3] {
-        [self.pipe_input, self.pipe_output, self.pipe_output]
+        [self.pipe_input, true, true].map(|is_piped| is_piped && self.terminal.0.is_empty())
     }
 }
 

@@ -17,8 +17,9 @@ use tokio::net::unix::pipe;
 use tokio::sync::{SetOnce, oneshot};
 use tokio::time::timeout;
 
-use super::invocation::{Failure, Invocation};
+use super::invocation::{Allowance, Failure, Invocation};
 use super::messages::{Report, Request};
+use super::terminal::Master;
 use crate::seams::{Child, ExitStatus, InputPipe, OutputPipe, SIGKILL, Spawn, SpawnError};
 
 /// A supervisor has to share the CPU with its sandbox, however busy that is.
@@ -41,7 +42,7 @@ struct Waiting {
 
 struct Start {
     pipe_input: bool,
-    pipe_output: bool,
+    terminal: Option<Master>,
     outcome: oneshot::Sender<Result<io::Result<Child>, Failure>>,
 }
 
@@ -76,15 +77,20 @@ impl Link {
         }
     }
 
-    pub async fn spawn(&self, spawn: Spawn, is_over_disk_quota: bool) -> Result<Child, SpawnError> {
-        let Spawn { id, pipe_input, pipe_output, .. } = spawn;
+    pub async fn spawn(
+        &self,
+        spawn: Spawn,
+        terminal: Option<Master>,
+        allowance: Allowance,
+    ) -> Result<Child, SpawnError> {
+        let Spawn { id, pipe_input, .. } = spawn;
+        let request = Request::Spawn(
+            Invocation::of(&spawn, terminal.as_ref().map(|master| &*master.path), allowance).into(),
+        );
         let (outcome, answer) = oneshot::channel();
-        lock(&self.waiting).starts.insert(id, Start { pipe_input, pipe_output, outcome });
+        lock(&self.waiting).starts.insert(id, Start { pipe_input, terminal, outcome });
         let asked = async {
-            self.channel
-                .send(&Request::Spawn(Invocation::of(&spawn, is_over_disk_quota)))
-                .await
-                .ok()?;
+            self.channel.send(&request).await.ok()?;
             answer.await.ok()
         };
         let error = match timeout(PATIENCE, asked).await {
@@ -95,7 +101,7 @@ impl Link {
                         (ExitStatus::Signal(SIGKILL), Some(cause)) => {
                             ExitStatus::OverQuota(SIGKILL, *cause)
                         }
-                        (ExitStatus::Signal(libc::SIGXFSZ), _) if is_over_disk_quota => {
+                        (ExitStatus::Signal(libc::SIGXFSZ), _) if allowance.is_overdrawn => {
                             ExitStatus::OverQuota(libc::SIGXFSZ, Exceeded::Disk)
                         }
                         (status, _) => status,
@@ -138,7 +144,7 @@ async fn read_reports(channel: &Channel, waiting: &Mutex<Waiting>) -> io::Result
                 let start = waiting.starts.remove(&id).ok_or(io::ErrorKind::InvalidData)?;
                 let (exit, status) = oneshot::channel();
                 waiting.exits.insert(id, exit);
-                let child = child(pid, &start, &mut inbox, status);
+                let child = child(pid, start.pipe_input, start.terminal, &mut inbox, status);
                 let _ = start.outcome.send(Ok(child));
             }
             Report::NotStarted(id, error) => {
@@ -153,23 +159,28 @@ async fn read_reports(channel: &Channel, waiting: &Mutex<Waiting>) -> io::Result
 
 fn child(
     pid: u32,
-    start: &Start,
+    pipe_input: bool,
+    terminal: Option<Master>,
     inbox: &mut Inbox,
     status: oneshot::Receiver<ExitStatus>,
 ) -> io::Result<Child> {
-    // All are taken before any can fail, so none is left to pass for the next command's.
-    let [stdin, stdout, stderr] = [start.pipe_input, start.pipe_output, start.pipe_output]
-        .map(|piped| piped.then(|| inbox.take_fd().and_then(nonblocking)).transpose());
+    let [stdin, stdout, stderr] = match &terminal {
+        Some(master) => {
+            [pipe_input, true, false].map(|is_used| is_used.then(|| master.fd.try_clone()))
+        }
+        // All are taken before any can fail, so none is left to pass for the next command's.
+        None => [pipe_input, true, true]
+            .map(|is_used| is_used.then(|| inbox.take_fd().and_then(nonblocking))),
+    }
+    .map(Option::transpose);
     let input = |fd| pipe::Sender::from_owned_fd_unchecked(fd).map(|p| Box::new(p) as InputPipe);
     let output =
         |fd| pipe::Receiver::from_owned_fd_unchecked(fd).map(|p| Box::new(p) as OutputPipe);
     Ok(Child {
         pid,
         stdin: stdin?.map(input).transpose()?,
-        output: match stdout?.zip(stderr?) {
-            Some((stdout, stderr)) => Some([output(stdout)?, output(stderr)?]),
-            None => None,
-        },
+        output: [stdout?.map(output).transpose()?, stderr?.map(output).transpose()?],
+        terminal: terminal.map(|master| Box::new(master) as _),
         // The kernel kills a command whose supervisor dies.
         status: Box::pin(async { status.await.unwrap_or(ExitStatus::Signal(SIGKILL)) }),
     })

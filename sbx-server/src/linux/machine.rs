@@ -23,7 +23,7 @@ use super::messages::{Confinement, Role};
 use super::meter::{Account, Meter};
 use super::uids::Uids;
 use super::zygote::Zygote;
-use super::{names, ruleset};
+use super::{names, preload, ruleset};
 use crate::Config;
 use crate::seams::{Cell, Machine, on_thread};
 
@@ -41,6 +41,7 @@ pub struct LinuxMachine {
     host: Option<(Arc<Uids>, Meter)>,
     /// Only on a host in a job: a file that exists once the host is retired.
     retirement: Option<PathBuf>,
+    preload: Option<String>,
 }
 
 impl LinuxMachine {
@@ -55,6 +56,7 @@ impl LinuxMachine {
             open_files,
             host: None,
             retirement: None,
+            preload: None,
         }
     }
 
@@ -73,11 +75,12 @@ impl LinuxMachine {
                  lower SBX_MIN_LANDLOCK_ABI or pass --allow-unconfined to accept weaker isolation"
             )));
         }
-        for dir in [STATE, HOMES] {
+        for dir in [STATE, HOMES, preload::DIR] {
             make_private_dir(Path::new(dir))
                 .doing(format_args!("a host needs root, to make {dir}"))?;
         }
         let uids = Arc::new(Uids::open(Path::new(UID_CLAIMS)).doing(UID_CLAIMS)?);
+        machine.preload = Some(preload::install().doing(preload::DIR)?);
         machine.host = Some((uids, Meter::start(HOMES)?));
         if abi >= ruleset::BROKER_ABI {
             machine.broker = Some(Broker::new(Some(GuardedPorts::new(port)?)));
@@ -135,6 +138,10 @@ fn make_private_dir(dir: &Path) -> io::Result<()> {
 impl Machine for LinuxMachine {
     fn landlock(&self) -> Landlock {
         Landlock { abi: self.landlock_abi, features: ruleset::features(self.landlock_abi) }
+    }
+
+    fn preload(&self) -> Option<&str> {
+        self.preload.as_deref()
     }
 
     fn keep_retired(&self) -> io::Result<()> {

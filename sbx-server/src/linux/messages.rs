@@ -39,7 +39,7 @@ pub type Ready = Result<i32, String>;
 /// The end of the stream is a request too: end every process, then exit.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    Spawn(Invocation),
+    Spawn(Box<Invocation>),
     Signal(ProcessId, i32),
     Kill(ProcessId),
 }

@@ -23,6 +23,7 @@ mod meter;
 mod names;
 #[allow(unsafe_code)]
 mod notify;
+mod preload;
 mod procfs;
 mod ruleset;
 #[allow(unsafe_code)]
@@ -31,6 +32,8 @@ mod startup;
 mod supervisor;
 #[allow(unsafe_code)]
 mod sys;
+mod terminal;
+mod tools;
 mod uids;
 mod zygote;
 

@@ -20,8 +20,11 @@ const READ_ONLY: &[&str] =
     &["/bin", "/etc", "/lib", "/lib32", "/lib64", "/opt", "/proc", "/sbin", "/sys", "/usr"];
 /// Often a link into `/run`, which stays closed.
 const RESOLVER: &str = "/etc/resolv.conf";
-/// One by one: a rule on `/dev` would also open `/dev/shm` and other sandboxes' terminals.
+/// One by one: a rule on `/dev` would also open `/dev/shm`.
 const DEVICES: &[&str] = &["/dev/full", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
+
+/// A terminal has no name until it is made, so another sandbox's is kept closed by its owner and mode.
+const TERMINALS: &[&str] = &["/dev/ptmx", "/dev/pts", "/dev/tty"];
 
 /// DNS, NTP, QUIC, and the port with which programs ask for their own address. No sandbox can have one.
 const UDP_PORTS: [u16; 4] = [53, 80, 123, 443];
@@ -57,7 +60,8 @@ pub fn enforce(home: &Path, abi: u32) -> io::Result<()> {
         );
     };
     allow(READ_ONLY, AccessFs::from_read(abi));
-    allow(&[RESOLVER], AccessFs::ReadFile.into());
+    allow(&[RESOLVER, super::preload::DIR], AccessFs::ReadFile.into());
+    allow(TERMINALS, AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev);
     allow(DEVICES, AccessFs::ReadFile | AccessFs::WriteFile);
     // TCP is granted for no port. UDP may be sent from a port that the kernel picks.
     let ports = UDP_PORTS

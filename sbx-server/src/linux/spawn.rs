@@ -4,20 +4,21 @@
 //! Unlike `posix_spawn`, it can set its real uid and its limits, and it can be made before its
 //! command is known. `vfork` itself would count each such wait into the load average.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rustix::fs::Timespec;
+use rustix::fs::{Mode, OFlags, Timespec};
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Rlimit, Signal, Uid, WaitId, WaitIdOptions};
+use rustix::process::{Gid, Pid, Resource, Rlimit, Signal, Uid, WaitId, WaitIdOptions};
 use rustix::thread::futex;
 
 use super::descendants;
 use super::filters::Pass;
 use super::invocation::{CStrings, Failure, Invocation, Step};
 use super::sys::last_errno;
+use crate::seams::User;
 
 const NICE: i32 = 10;
 /// How often a supervisor looks whether its sandbox has stopped a child that has yet to execute.
@@ -58,6 +59,8 @@ pub type Attempt = (Invocation, Result<Pid, Failure>);
 
 /// Makes a child that calls `wait_for_command` and executes the result.
 ///
+/// For a tool it executes nothing, and ends.
+///
 /// The caller must have one thread, with every signal blocked and none handled, and must reap the
 /// child. `None` means that the child got no command or was killed while it waited, perhaps in the
 /// middle of changing our memory: the caller should exit.
@@ -96,7 +99,9 @@ pub fn spawn(
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
     }
-    if shared.failure.is_some() {
+    if shared.failure.is_some()
+        || shared.invocation.as_ref().is_some_and(|asked| asked.tool.is_some())
+    {
         // Until it is reaped, it counts as one of the sandbox's processes.
         let _ = rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED);
     }
@@ -106,13 +111,16 @@ pub fn spawn(
 extern "C" fn child(shared: *mut c_void) -> c_int {
     // SAFETY: `spawn` passed a live `Shared`, and leaves it alone until we are gone.
     let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    let prepared = prepare(shared.setting);
+    let prepared = prepare(shared.setting.member.is_some());
     let Some(invocation) = (shared.wait_for_command)() else { return 1 };
     let pointers =
         |strings: &CStrings| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect();
     (shared.argv, shared.env) = (pointers(&invocation.argv), pointers(&invocation.env));
     // From here on the sandbox may be able to kill us, so the heap is left alone.
     let invocation = &*shared.invocation.insert(invocation);
+    if invocation.tool.is_some() {
+        return 0;
+    }
     let entered = prepared
         .and_then(|()| become_command(shared.setting, invocation))
         .map_err(|errno| Step::Setup.failed(errno))
@@ -129,8 +137,8 @@ extern "C" fn child(shared: *mut c_void) -> c_int {
     127
 }
 
-fn prepare(setting: &Setting<'_>) -> Result<(), Errno> {
-    if setting.member.is_some() {
+pub fn prepare(is_pooled: bool) -> Result<(), Errno> {
+    if is_pooled {
         // However busy sandboxes are, the server must get to measure them and a supervisor to end them.
         rustix::process::setpriority_process(
             None,
@@ -143,19 +151,23 @@ fn prepare(setting: &Setting<'_>) -> Result<(), Errno> {
 }
 
 fn become_command(setting: &Setting<'_>, invocation: &Invocation) -> Result<(), Errno> {
-    let stream =
-        |index: usize| if invocation.pipes()[index] { setting.pipes[index] } else { setting.null };
-    rustix::stdio::dup2_stdin(stream(0))?;
-    rustix::stdio::dup2_stdout(stream(1))?;
-    rustix::stdio::dup2_stderr(stream(2))?;
+    let terminal = invocation.terminal.iter().next().map(take_terminal).transpose()?;
+    let streams = [0, 1, 2].map(|index| match &terminal {
+        Some(terminal) => terminal.as_fd(),
+        None if invocation.pipes()[index] => setting.pipes[index],
+        None => setting.null,
+    });
+    take_streams(streams)?;
     descendants::tag_self(invocation.id, setting.pass)?;
     let limit = |resource, soft, hard| {
         rustix::process::setrlimit(resource, Rlimit { current: Some(soft), maximum: Some(hard) })
     };
-    if invocation.is_over_disk_quota {
+    if invocation.allowance.is_overdrawn {
         limit(Resource::Fsize, 0, 0)?;
     }
-    let Some((uid, processes)) = setting.member else { return Ok(()) };
+    let Some((uid, processes)) = setting.member else {
+        return invocation.user.iter().try_for_each(|user| become_user(user, setting, invocation));
+    };
     // A fork may go one past the quota, which is how the meter knows. A command that we start
     // must not: the kernel notes at a change of uid how many others there are, and says so at exec.
     limit(
@@ -174,6 +186,40 @@ fn become_command(setting: &Setting<'_>, invocation: &Invocation) -> Result<(), 
         Errno::AGAIN => Err(Errno::AGAIN),
         _ => limit(Resource::Nproc, processes + 1, processes + 1),
     }
+}
+
+pub fn take_streams([stdin, stdout, stderr]: [BorrowedFd<'_>; 3]) -> Result<(), Errno> {
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(stdout)?;
+    rustix::stdio::dup2_stderr(stderr)
+}
+
+fn take_terminal(path: &CStr) -> Result<std::os::fd::OwnedFd, Errno> {
+    // The leader of a group cannot start a session. Our parent leads a group too.
+    rustix::process::setpgid(None, rustix::process::getppid())?;
+    rustix::process::setsid()?;
+    let terminal =
+        rustix::fs::open(path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::process::ioctl_tiocsctty(&terminal).map(|()| terminal)
+}
+
+/// Only in a dedicated sandbox, whose commands could harm our heap anyway.
+fn become_user(user: &User, setting: &Setting<'_>, invocation: &Invocation) -> Result<(), Errno> {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    // So that it can reopen them as `/dev/stdout`.
+    for (pipe, _) in setting.pipes.iter().zip(invocation.pipes()).filter(|(_, is_used)| *is_used) {
+        rustix::fs::fchown(pipe, Some(uid), Some(gid))?;
+    }
+    let groups: Vec<Gid> = user.groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
+    match rustix::thread::set_thread_groups(&groups) {
+        // A job that maps a single uid may not, and has no other groups to drop.
+        Err(Errno::PERM) if uid == rustix::process::geteuid() => {}
+        outcome => outcome?,
+    }
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+    // A change of the effective uid clears it.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
 }
 
 /// Returns only if no candidate could be executed, with the most telling error.

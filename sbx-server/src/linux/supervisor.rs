@@ -17,7 +17,8 @@ use super::filters::Pass;
 use super::invocation::{Invocation, Step};
 use super::messages::{Confinement, Report, Request};
 use super::spawn::{self, Attempt, Setting, Stack};
-use super::{descendants, sys};
+use super::sys::SingleThreaded;
+use super::{descendants, sys, tools};
 use crate::seams::{ExitStatus, SIGKILL};
 
 struct Pipe {
@@ -26,6 +27,7 @@ struct Pipe {
 }
 
 pub struct Supervisor {
+    process: SingleThreaded,
     confined: Option<Confined>,
     /// In a pool, what each command takes on by itself.
     member: Option<(Uid, u64)>,
@@ -43,6 +45,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn dedicated(
+        process: SingleThreaded,
         open_files: Option<u64>,
         policed_at_abi: Option<u32>,
         pass: Pass,
@@ -50,20 +53,35 @@ impl Supervisor {
         let raised = rustix::process::getrlimit(Resource::Nofile);
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: open_files, ..raised })?;
         policed_at_abi.map(confine::hold_to_the_broker).transpose()?;
-        Self::new(None, None, pass)
+        Self::new(process, None, None, pass)
     }
 
-    pub fn pooled(confinement: &Confinement, pass: Pass) -> io::Result<Self> {
+    pub fn pooled(
+        process: SingleThreaded,
+        confinement: &Confinement,
+        pass: Pass,
+    ) -> io::Result<Self> {
         let confined = confine::enter(confinement, pass)?;
         let member = (confined.uid, confine::process_limit(confinement));
-        Self::new(Some(confined), Some(member).filter(|_| !sbx_io::planted("no-uid")), pass)
+        Self::new(
+            process,
+            Some(confined),
+            Some(member).filter(|_| !sbx_io::planted("no-uid")),
+            pass,
+        )
     }
 
-    fn new(confined: Option<Confined>, member: Option<(Uid, u64)>, pass: Pass) -> io::Result<Self> {
+    fn new(
+        process: SingleThreaded,
+        confined: Option<Confined>,
+        member: Option<(Uid, u64)>,
+        pass: Pass,
+    ) -> io::Result<Self> {
         // SIGCONT and process groups reach across uids within one session.
         rustix::process::setsid()?;
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         Ok(Self {
+            process,
             confined,
             member,
             pass,
@@ -91,7 +109,7 @@ impl Supervisor {
         // With nothing to reap or to kill, the next command's own process can wait for it.
         let mut next_command = || loop {
             if let Request::Spawn(invocation) = inbox.receive_blocking(server).ok()? {
-                return Some(invocation);
+                return Some(*invocation);
             }
         };
         if self.childless
@@ -118,7 +136,7 @@ impl Supervisor {
     fn obey(&mut self, server: &OwnedFd, request: Request) -> io::Result<()> {
         match request {
             Request::Spawn(invocation) => {
-                let mut invocation = Some(invocation);
+                let mut invocation = Some(*invocation);
                 let attempt = self.spawn(&mut || invocation.take());
                 let failed = |errno| Some((invocation?, Err(Step::Setup.failed(errno))));
                 self.report(server, attempt.unwrap_or_else(failed))?;
@@ -169,8 +187,28 @@ impl Supervisor {
         spawn::spawn(&mut self.stack, &setting, command)
     }
 
+    /// A tool is a copy of this process. So it is confined as we are, and out of its sandbox's reach.
+    fn fork_tool(&mut self, invocation: &Invocation) -> Result<Pid, Errno> {
+        if let Some(pid) = self.process.fork()? {
+            return Ok(pid);
+        }
+        // With the server's ends left open here, its input would never end.
+        let ends = std::mem::take(&mut self.pipes).map(|pipe| pipe.map(|pipe| pipe.child));
+        let stream = |index: usize| {
+            ends[index].as_ref().filter(|_| invocation.pipes()[index]).unwrap_or(&self.null).as_fd()
+        };
+        let ready = spawn::prepare(self.member.is_some())
+            .and_then(|()| spawn::take_streams([0, 1, 2].map(stream)));
+        std::process::exit(ready.map_or(1, |()| tools::run(invocation)))
+    }
+
     fn report(&mut self, server: &OwnedFd, attempt: Option<Attempt>) -> io::Result<()> {
-        let (invocation, started) = attempt.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let (invocation, mut started) = attempt.ok_or(io::ErrorKind::UnexpectedEof)?;
+        if invocation.tool.is_some() {
+            started = started.and_then(|_| {
+                self.fork_tool(&invocation).map_err(|errno| Step::Setup.failed(errno))
+            });
+        }
         self.childless = false;
         let pipes = self.pipes.iter_mut().zip(invocation.pipes());
         let used: Vec<Pipe> = pipes.filter_map(|(pipe, used)| pipe.take_if(|_| used)).collect();

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
+use rustix::process::Pid;
 
 use super::filters::Pass;
 
@@ -59,10 +60,10 @@ impl SingleThreaded {
         }
     }
 
-    /// Returns true in the child.
-    pub fn fork(&self) -> io::Result<bool> {
+    /// Returns `None` in the child.
+    pub fn fork(&self) -> Result<Option<Pid>, Errno> {
         // SAFETY: no other thread exists that could hold a lock.
-        check(unsafe { libc::fork() }).map(|pid| pid == 0)
+        check(unsafe { libc::fork() }).map(Pid::from_raw).map_err(|_| last_errno())
     }
 }
 

@@ -107,11 +107,11 @@ pub fn main() -> io::Result<()> {
     while let Ok(role) = inbox.receive_blocking::<Role>(server) {
         let socket = inbox.take_fd()?;
         match process.fork() {
-            Ok(true) => {
+            Ok(None) => {
                 drop(inbox);
-                return take_up(role, socket, pass);
+                return take_up(process, role, socket, pass);
             }
-            Ok(false) => {}
+            Ok(Some(_)) => {}
             Err(error) => drop(report(&socket, Err(format!("fork: {error}")))),
         }
     }
@@ -126,14 +126,19 @@ fn report(socket: impl AsFd, ready: Ready) -> io::Result<()> {
     fd_passing::send(socket, &ready, &[])
 }
 
-fn take_up(role: Role, socket: OwnedFd, pass: Pass) -> io::Result<()> {
+fn take_up(
+    process: sys::SingleThreaded,
+    role: Role,
+    socket: OwnedFd,
+    pass: Pass,
+) -> io::Result<()> {
     // Our stdin is the zygote's socket, which no confined process may hold; stdout is /dev/null.
     rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
     let supervisor = match role {
         Role::Dedicated { open_files, policed_at_abi } => {
-            Supervisor::dedicated(open_files, policed_at_abi, pass).map(Some)
+            Supervisor::dedicated(process, open_files, policed_at_abi, pass).map(Some)
         }
-        Role::Pooled(confinement) => Supervisor::pooled(&confinement, pass).map(Some),
+        Role::Pooled(confinement) => Supervisor::pooled(process, &confinement, pass).map(Some),
         Role::Sweeper(uids) => confine::take_uids(uids, pass).map(|confined| {
             confined.kill_sandbox();
             None

@@ -13,7 +13,7 @@ use sbx_protocol::limits;
 use sbx_protocol::query::Query;
 
 use super::{Reply, ok};
-use crate::error::ApiError;
+use crate::error::ReadOfDirectory;
 use crate::paths;
 use crate::sandbox::Sandbox;
 use crate::seams::{Disk, Metadata, OpenFile, on_disk};
@@ -29,29 +29,6 @@ pub fn byte_count(query: &Query, name: &str) -> Result<Option<u64>, Invalid> {
     let count: Option<i64> = query.get(name, "a number of bytes")?;
     count.map(u64::try_from).transpose().map_err(|_| Invalid::field(name, "cannot be negative"))
 }
-
-/// Runs `work` on the sandbox's disk, and words its error for the caller.
-pub async fn at_path<T: Send + 'static>(
-    sandbox: &Sandbox,
-    path: &Path,
-    work: impl FnOnce(&dyn Disk, &Path) -> io::Result<T> + Send + 'static,
-) -> Result<T, ApiError> {
-    let owned = path.to_owned();
-    on_disk(&sandbox.cell.disk(), move |disk| work(disk, &owned)).await.map_err(|error| {
-        let status = match error.kind() {
-            ErrorKind::NotFound => StatusCode::NOT_FOUND,
-            _ if error.get_ref().is_some_and(|inner| inner.is::<ReadOfDirectory>()) => {
-                StatusCode::CONFLICT
-            }
-            _ => StatusCode::BAD_REQUEST,
-        };
-        ApiError::new(status, format!("{}: {error}", paths::to_text(path)))
-    })
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("is a directory")]
-struct ReadOfDirectory;
 
 /// Nothing exists below a file, and the stock client's `exists` knows only 404 as "no".
 fn absent_below_a_file(error: io::Error) -> io::Error {
@@ -69,8 +46,8 @@ pub async fn read(sandbox: &Sandbox, query: Query) -> Reply {
     let path = path(sandbox, &query)?;
     let start = byte_count(&query, "offset")?.unwrap_or(0);
     let asked_end = byte_count(&query, "length")?.map_or(u64::MAX, |length| start + length);
-    let (OpenFile { reader, size, identity }, end, first) =
-        at_path(sandbox, &path, move |disk, path| {
+    let (OpenFile { reader, size, identity }, end, first) = sandbox
+        .at_path(&path, move |disk, path| {
             let file = disk.open(path).map_err(|error| match error.kind() {
                 ErrorKind::IsADirectory => io::Error::other(ReadOfDirectory),
                 _ => absent_below_a_file(error),
@@ -111,7 +88,7 @@ fn entry(path: &Path, Metadata { kind, size, mtime_ms, mode }: Metadata) -> Entr
 
 pub async fn stat(sandbox: &Sandbox, query: Query) -> Reply {
     let path = path(sandbox, &query)?;
-    let found = at_path(sandbox, &path, |disk, path| disk.lstat(path).map_err(absent_below_a_file));
+    let found = sandbox.at_path(&path, |disk, path| disk.lstat(path).map_err(absent_below_a_file));
     ok(&entry(&path, found.await?))
 }
 
@@ -120,7 +97,7 @@ pub async fn list(sandbox: &Sandbox, query: Query) -> Reply {
     let limit: Option<std::num::NonZeroUsize> = query.get("limit", "a number from 1 up")?;
     let limit = limit.map_or(limits::DEFAULT_LIST_PAGE, |limit| limit.get().min(limits::LIST_PAGE));
     let after = query.text("after").map(paths::to_os);
-    let page = at_path(sandbox, &path, move |disk, path| {
+    let page = sandbox.at_path(&path, move |disk, path| {
         let listing = disk.list(path, after.as_deref(), limit)?;
         let entries = listing.entries.into_iter();
         Ok(Page {
@@ -139,13 +116,14 @@ pub async fn delete(sandbox: &Sandbox, query: Query) -> Reply {
         return Err(Invalid::field("path", "the home cannot be deleted").into());
     }
     let remove = move |disk: &dyn Disk, path: &Path| disk.remove(path, recursive);
-    at_path(sandbox, &path, move |disk, path| remove(disk, path).map_err(absent_below_a_file))
+    sandbox
+        .at_path(&path, move |disk, path| remove(disk, path).map_err(absent_below_a_file))
         .await?;
     ok(&Deleted { deleted: paths::to_text(path) })
 }
 
 pub async fn mkdir(sandbox: &Sandbox, query: Query) -> Reply {
     let path = path(sandbox, &query)?;
-    at_path(sandbox, &path, |disk, path| disk.make_dirs(path)).await?;
+    sandbox.at_path(&path, |disk, path| disk.make_dirs(path)).await?;
     ok(&Created { created: paths::to_text(path) })
 }

@@ -4,6 +4,7 @@ mod commands;
 mod files;
 mod pool;
 mod proxy;
+mod streams;
 mod writes;
 
 use std::sync::Arc;
@@ -113,10 +114,14 @@ async fn sandbox_route(
         ("GET", ["processes"]) => ok(&sandbox.commands.list()),
         ("DELETE", ["processes", id]) => commands::kill(sandbox, id.parse()?).await,
         ("POST", ["processes", id, "signal"]) => {
-            commands::signal(sandbox, id.parse()?, query).await
+            commands::signal(sandbox, id.parse()?, query, &request.into_parts().0.headers).await
         }
+        ("GET", ["processes", id, "output"]) => streams::output(sandbox, id.parse()?, &query),
+        ("POST", ["processes", id, "ack"]) => streams::acknowledge(sandbox, id.parse()?, &query),
+        ("POST", ["processes", id, "detach"]) => streams::detach(sandbox, id.parse()?),
+        ("POST", ["processes", id, "resize"]) => streams::resize(sandbox, id.parse()?, &query),
         ("POST", ["processes", id, "stdin"]) => {
-            commands::stdin(sandbox, id.parse()?, query, request.into_body()).await
+            streams::stdin(sandbox, id.parse()?, query, request.into_body()).await
         }
         ("GET", ["stats"]) => ok(&sandbox.cell.stats().await.map_err(ApiError::internal)?),
         ("GET", ["files", "read"]) => files::read(sandbox, query).await,

@@ -5,11 +5,14 @@ mod backoff;
 mod bystanders;
 mod capacity;
 mod credentials;
+mod input;
 mod leaks;
 mod liveness;
+mod logs;
 mod max_hosts;
 mod misdelivery;
 mod output;
+mod resumption;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +27,10 @@ pub const ALL: &[(&str, Checker)] = &[
     ("misdelivery", misdelivery::check),
     ("capacity", capacity::check),
     ("at-most-once", at_most_once::check),
+    ("input", input::check),
     ("output", output::check),
+    ("resumption", resumption::check),
+    ("logs", logs::check),
     ("bystanders", bystanders::check),
     ("leaks", leaks::check),
     ("max-hosts", max_hosts::check),

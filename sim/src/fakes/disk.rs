@@ -110,6 +110,10 @@ impl Disk for SimDisk {
         Ok(metadata(lock(&self.0).get(&absolute(path))?.as_ref()))
     }
 
+    fn check_dir(&self, path: &Path) -> io::Result<()> {
+        lock(&self.0).require_dir(&absolute(path))
+    }
+
     fn remove(&self, path: &Path, recursive: bool) -> io::Result<()> {
         let (mut tree, path) = (lock(&self.0), absolute(path));
         tree.get(&path)?;

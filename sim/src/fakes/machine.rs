@@ -25,7 +25,8 @@ use super::script::{Script, Stdio};
 use crate::Scene;
 use crate::trace::{Event, OpId};
 
-const PIPE_BYTES: usize = 64 * 1024;
+/// Small, so that a little output makes many events.
+const PIPE_BYTES: usize = 1024;
 
 /// Building and tearing down take time, so that other requests fall in between.
 const WORK: Duration = Duration::from_millis(3);
@@ -67,6 +68,10 @@ impl SimMachine {
 impl Machine for SimMachine {
     fn landlock(&self) -> Landlock {
         Landlock { abi: 6, features: Vec::new() }
+    }
+
+    fn preload(&self) -> Option<&str> {
+        None
     }
 
     fn keep_retired(&self) -> io::Result<()> {
@@ -133,6 +138,9 @@ impl Cell for SimCell {
             cwd: spawn.cwd.clone().unwrap_or_default(),
             cause: error.to_string(),
         })?;
+        if spawn.terminal.is_some() || spawn.tool.is_some() {
+            return Err(SpawnError::Machine("terminals and tools are not simulated".into()));
+        }
         let script = Script::parse(&spawn, self.disk.clone(), cwd)?;
         let (signaller, signalled) = oneshot::channel();
         let deleted = || SpawnError::Machine("the sandbox has been deleted".into());
@@ -141,23 +149,27 @@ impl Cell for SimCell {
             self.scene.record(self.id.job.as_str(), Event::Ran { sandbox: self.id.clone(), op });
         }
 
-        let pipe = |wanted: bool| wanted.then(|| duplex(PIPE_BYTES)).unzip();
-        let (to_stdin, stdin) = pipe(spawn.pipe_input);
+        let (to_stdin, stdin) = spawn.pipe_input.then(|| duplex(PIPE_BYTES)).unzip();
+        let (scene, job, op) = (self.scene.clone(), self.id.job.clone(), script.op());
+        let on_read = Box::new(move |bytes: &[u8]| {
+            op.inspect(|op| {
+                scene.record(job.as_str(), Event::Fed { op: *op, bytes: bytes.into() })
+            });
+        });
         let ((from_stdout, stdout), (from_stderr, stderr)) =
-            (pipe(spawn.pipe_output), pipe(spawn.pipe_output));
+            (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
         let process = tokio::spawn(async move {
             tokio::select! {
                 biased;
                 signal = signalled => ExitStatus::Signal(signal.unwrap_or(SIGKILL)),
-                code = script.run(Stdio { stdin, stdout, stderr }) => ExitStatus::Code(code),
+                code = script.run(Stdio { stdin, stdout, stderr, on_read }) => ExitStatus::Code(code),
             }
         });
         Ok(Child {
             pid: 100 + u32::try_from(spawn.id.0).unwrap_or(0),
             stdin: to_stdin.map(|pipe| Box::new(pipe) as _),
-            output: from_stdout
-                .zip(from_stderr)
-                .map(|(out, err)| [Box::new(out) as _, Box::new(err) as _]),
+            output: [from_stdout, from_stderr].map(|pipe| Some(Box::new(pipe) as _)),
+            terminal: None,
             status: Box::pin(async { process.await.unwrap_or(ExitStatus::Signal(SIGKILL)) }),
         })
     }

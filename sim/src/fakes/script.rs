@@ -13,11 +13,28 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 const PROGRAMS: [&str; 5] = ["cat", "echo", "exit", "seq", "sleep"];
 
-/// `None` is `/dev/null`.
+type OnRead = Box<dyn Fn(&[u8]) + Send + Sync>;
+
 pub struct Stdio {
+    /// `None` is `/dev/null`.
     pub stdin: Option<DuplexStream>,
-    pub stdout: Option<DuplexStream>,
-    pub stderr: Option<DuplexStream>,
+    pub stdout: DuplexStream,
+    pub stderr: DuplexStream,
+    pub on_read: OnRead,
+}
+
+impl Stdio {
+    async fn cat(&mut self) -> io::Result<()> {
+        let mut piece = Vec::with_capacity(4096);
+        while let Some(stdin) = &mut self.stdin
+            && stdin.read_buf(&mut piece).await? > 0
+        {
+            (self.on_read)(&piece);
+            self.stdout.write_all(&piece).await?;
+            piece.clear();
+        }
+        Ok(())
+    }
 }
 
 pub struct Script {
@@ -66,37 +83,27 @@ impl Script {
             let words: Vec<&str> = line.iter().map(String::as_str).collect();
             let (words, sink) = match words.as_slice() {
                 ["exit", code] => return code.parse().unwrap_or(2),
+                ["cat"] if stdio.cat().await.is_ok() => continue,
                 [words @ .., ">&2"] => (words, &mut stdio.stderr),
                 words => (words, &mut stdio.stdout),
             };
-            let Ok(output) = self.output_of(words, &mut stdio.stdin).await else { return 1 };
-            if let Some(sink) = sink
-                && sink.write_all(&output).await.is_err()
-            {
+            let Ok(output) = self.output_of(words).await else { return 1 };
+            if sink.write_all(&output).await.is_err() {
                 return 1;
             }
         }
         0
     }
 
-    async fn output_of(
-        &self,
-        words: &[&str],
-        stdin: &mut Option<DuplexStream>,
-    ) -> io::Result<Vec<u8>> {
+    async fn output_of(&self, words: &[&str]) -> io::Result<Vec<u8>> {
         let mut output = Vec::new();
-        match (words, stdin) {
-            (["echo", words @ ..], _) => output = format!("{}\n", words.join(" ")).into_bytes(),
-            (["seq", last], _) => {
-                let last: u32 = last.parse().map_err(io::Error::other)?;
-                output = numbers(last).into_bytes();
-            }
-            (["cat", path], _) => {
+        match words {
+            ["echo", words @ ..] => output = format!("{}\n", words.join(" ")).into_bytes(),
+            ["seq", last] => output = numbers(last.parse().map_err(io::Error::other)?).into_bytes(),
+            ["cat", path] => {
                 output = self.disk.open(&self.cwd.join(path))?.reader.read_at(0, usize::MAX)?
             }
-            (["cat"], Some(stdin)) => drop(stdin.read_to_end(&mut output).await?),
-            (["cat"], None) => {}
-            (["sleep", secs], _) => {
+            ["sleep", secs] => {
                 tokio::time::sleep(Duration::from_secs_f64(
                     secs.parse().map_err(io::Error::other)?,
                 ))

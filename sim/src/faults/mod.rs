@@ -92,6 +92,8 @@ pub enum Aim {
     Create,
     /// Of a command.
     Start,
+    /// A command's input, acknowledgement or resumed output.
+    Stream,
     /// Of pooled sandboxes, or a host's retirement.
     Delete,
     NewJob,

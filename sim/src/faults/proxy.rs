@@ -1,6 +1,6 @@
 //! The hub's front, which harms requests on their way to the real Jobs API and proxy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -32,6 +32,8 @@ pub struct Front {
     hub: Arc<JobsService>,
     /// By URL.
     shown: Mutex<BTreeMap<String, Shown>>,
+    /// The URLs of the pieces of input that a server has answered.
+    pieces: Mutex<BTreeSet<String>>,
 }
 
 fn job_of(request: &Request<Bytes>) -> Option<JobId> {
@@ -44,6 +46,7 @@ fn aim_of(request: &Request<Bytes>) -> Aim {
         ("POST", ["v1", "sandboxes"]) => Aim::Create,
         ("POST", [.., "exec" | "processes"]) => Aim::Start,
         ("DELETE", ["v1", "sandboxes", _]) | ("POST", ["v1", "host", _]) => Aim::Delete,
+        (_, [.., "stdin" | "ack" | "output"]) => Aim::Stream,
         ("POST", ["api", "jobs", _]) => Aim::NewJob,
         ("POST", [.., "cancel"]) => Aim::Cancel,
         ("GET", ["health"]) => Aim::Health,
@@ -79,7 +82,7 @@ async fn with_json<T: serde::de::DeserializeOwned + serde::Serialize>(
 
 impl Front {
     pub fn new(scene: Arc<Scene>, hub: Arc<JobsService>) -> Arc<Self> {
-        Arc::new(Self { scene, hub, shown: Mutex::default() })
+        Arc::new(Self { scene, hub, shown: Mutex::default(), pieces: Mutex::default() })
     }
 
     pub async fn handle(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
@@ -183,15 +186,21 @@ impl Front {
     async fn deliver(&self, request: Request<Bytes>) -> Response<Body> {
         let (aim, job, uri) = (aim_of(&request), job_of(&request), request.uri().to_string());
         let is_list = request.method() == Method::GET && uri.contains("label=");
-        let resumes = request.headers().contains_key(headers::REPEAT_ONLY);
+
         let response = self.hub.clone().handle(request.map(body::full)).await;
         let mark = |mark| self.scene.mark(HUB, mark);
         if response.headers().contains_key(headers::REPLAYED) {
-            mark(match aim {
-                Aim::Create => Mark::CreateReplayed,
-                _ if resumes => Mark::OutputResumedMidStream,
-                _ => Mark::CommandReplayed,
-            });
+            mark(if aim == Aim::Create { Mark::CreateReplayed } else { Mark::CommandReplayed });
+        }
+        if response.status().is_success() && uri.contains("resume=1") && !uri.contains("offset=0&")
+        {
+            mark(Mark::OutputResumedMidStream);
+        }
+        if response.status().is_success()
+            && uri.contains("/stdin?")
+            && !lock(&self.pieces).insert(uri.clone())
+        {
+            mark(Mark::InputSentAgain);
         }
         match job {
             _ if aim == Aim::Create => {

@@ -70,7 +70,7 @@ impl Tap {
     fn pass(&mut self, len: usize, of_reply: bool) -> usize {
         *lock(&self.last_used) = self.scene.now();
         let left = &mut self.left[usize::from(of_reply)];
-        if self.lane == HUB && left.is_none() {
+        if self.lane == HUB && left.is_none() && len > 0 {
             *left = lock(&self.scene.armed)
                 .cuts
                 .extract_if(.., |(_, aimed)| *aimed == of_reply)

@@ -110,3 +110,25 @@ pub fn online(script: &str) -> String {
     std::fs::write(user.path("script"), script).unwrap();
     user.sh("unshare --mount --net --pid --fork --mount-proc bash network.sh bash -eu script 2>&1")
 }
+
+/// Runs `script` twice: with `$id` a dedicated sandbox, and a pooled one. `$place` makes another
+/// like it, and `run` runs a script in its directory `$dir`. Both must print `expected`.
+#[track_caller]
+pub fn assert_in_both_modes(script: &str, expected: &str) {
+    const PRELUDE: &str = r#"id=$(sbx create -q $place)
+        dir=$(sbx exec $id -- sh -c 'echo "$HOME"')
+        run() { sbx exec $id -w $dir -- bash -euo pipefail -c "$1"; }
+        await() { for _ in $(seq 1500); do eval "$1" && return; sleep 0.02; done; echo "never: $1" >&2; return 1; }"#;
+    for place in ["place=", r#"place="--pool $(sbx pool create -q)""#] {
+        let user = User::root();
+        std::fs::write(user.path("cutter.py"), include_str!("cutter.py")).unwrap();
+        assert_eq!(user.sh(&format!("{place}\n{PRELUDE}\n{script}")), expected, "{place}");
+    }
+}
+
+/// From here on, `sbx` reaches the backend through a proxy that cuts every connection within
+/// `$most` bytes. `cuts` says how often it has.
+pub const THROUGH_CUTS: &str = r#"python3 cutter.py $most .local/state/sbx/backend.json >cutter.log 2>&1 &
+    cutter=$!; trap 'cp direct.json .local/state/sbx/backend.json; kill $cutter' EXIT
+    await '[ -s cutter.log ]'
+    cuts() { grep -c cut cutter.log; }"#;

@@ -130,6 +130,10 @@ impl Disk for LinuxDisk {
         Ok(metadata(&self.locate(path, false)?.lstat()?))
     }
 
+    fn check_dir(&self, path: &Path) -> io::Result<()> {
+        locate::open_dir(self.home.as_ref(), path, false).map(drop)
+    }
+
     fn remove(&self, path: &Path, recursive: bool) -> io::Result<()> {
         remove::remove(&self.locate(path, false)?, recursive)
     }

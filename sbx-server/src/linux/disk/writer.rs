@@ -87,7 +87,7 @@ impl Staged {
         old.iter().try_for_each(require_regular)?;
 
         let unique = UploadId::from_random(<dyn Random>::bytes(&SystemRandom));
-        let staging_name = OsString::from(format!(".sbx-upload-{unique}"));
+        let staging_name = OsString::from(format!("{}{unique}", sbx_tree::STAGING_PREFIX));
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file =
             rustix::fs::openat(&at.dir, &staging_name, flags, Mode::RUSR | Mode::WUSR)?.into();

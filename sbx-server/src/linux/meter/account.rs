@@ -110,6 +110,16 @@ impl Account {
         is_over
     }
 
+    pub fn free_disk(&self) -> u64 {
+        self.most_disk().saturating_sub(lock(&self.state).disk())
+    }
+
+    /// For growth that no process of the sandbox made. The next reservation looks again.
+    pub fn note_writes(&self) {
+        let mut state = lock(&self.state);
+        (state.may_have_changed, state.promised_bytes) = (true, self.most_disk());
+    }
+
     /// For growth that is announced. Returns whether it fits.
     pub fn reserve_disk(&self, bytes: u64) -> bool {
         let reserve = || {

@@ -1,5 +1,7 @@
 //! Running a [`Plan`]. It records what each caller asked for and was told, and judges nothing.
 
+mod inside;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -14,10 +16,9 @@ use sbx_client::{
 use sbx_io::lock;
 use tokio::time::sleep;
 
-use crate::fakes::numbers;
 use crate::marks::{FROM_CACHE, Mark};
-use crate::plan::{Action, HOST_IDLE, SANDBOX_IDLE, START_TIMEOUT};
-use crate::trace::{Event, Failure, Intent, OpId, Outcome};
+use crate::plan::{ABSENCE, Action, HOST_IDLE, SANDBOX_IDLE, START_TIMEOUT};
+use crate::trace::{Event, Intent, OpId, Outcome};
 use crate::{Plan, Scene, Setup, Trace, World};
 
 const POOL: &str = "p";
@@ -31,11 +32,12 @@ impl Plan {
         let millis = Duration::from_millis;
         let timing = Timing {
             patience: millis(1500),
-            retry_for: millis(4000),
+            retry_for: ABSENCE - millis(1500),
             retry_unreached_for: millis(4000),
             longest_backoff: millis(400),
             list_lag: millis(1200),
             boot_grace: millis(300),
+            window_bytes: self.window_bytes.unwrap_or(1 << 20),
         };
         let mut world = World::new(Setup {
             seed: self.seed,
@@ -302,67 +304,6 @@ impl User {
             .filter(|(_, hosts)| *hosts > 0)
             .for_each(|(mark, _)| self.shared.scene.mark(&self.name, mark));
         closed.failed.into_iter().next().map_or(Ok(Outcome::Done), |(_, error)| Err(error))
-    }
-
-    async fn use_sandbox(&self, action: Action, sandbox: Sandbox) {
-        let id = sandbox.id().clone();
-        // The first word tells the fake machine whose command it is.
-        let script = |op, lines, sleep_ms: u64| {
-            Command::shell(format!(
-                "echo {op}; seq {lines}; sleep {}; echo end",
-                Duration::from_millis(sleep_ms).as_secs_f64()
-            ))
-        };
-        let run = |lines: u32| {
-            let numbers = numbers(lines);
-            Intent::Run {
-                sandbox: id.clone(),
-                stdout: format!("{}\n{numbers}end\n", self.shared.ops.get()),
-            }
-        };
-        let exited = |output: sbx_client::Output| Outcome::Exited {
-            stdout: String::from_utf8_lossy(&output.stdout).into(),
-            success: output.exit.success(),
-        };
-        let outcome = match action {
-            Action::Run { lines, sleep_ms } => {
-                self.op(run(lines), async |op| {
-                    sandbox.run(script(op, lines, sleep_ms)).await.map(exited)
-                })
-                .await
-            }
-            Action::RunTwiceWithKey => {
-                let twice = async |op: OpId| {
-                    sandbox.run(script(op, 2, 0).key(op.to_string())).await?;
-                    sandbox.run(script(op, 2, 0).key(op.to_string())).await.map(exited)
-                };
-                self.op(run(2), twice).await
-            }
-            Action::Spawn { sleep_ms } => {
-                self.op(Intent::Spawn(id.clone()), async |op| {
-                    sandbox.spawn(script(op, 0, sleep_ms)).await.map(|_| Outcome::Done)
-                })
-                .await
-            }
-            Action::Files => {
-                let write_and_read = async |_| {
-                    sandbox.files().write("owner", id.to_string()).await?;
-                    Ok(Outcome::Read(
-                        String::from_utf8_lossy(&sandbox.files().read("owner").await?).into(),
-                    ))
-                };
-                self.op(Intent::Files(id.clone()), write_and_read).await
-            }
-            _ => {
-                self.op(Intent::Kill(vec![id.clone()]), async |_| {
-                    sandbox.kill().await.map(|()| Outcome::Done)
-                })
-                .await
-            }
-        };
-        if action == Action::Kill || matches!(outcome, Outcome::Failed(Failure::Gone, _)) {
-            self.sandboxes.borrow_mut().retain(|kept| *kept.id() != id);
-        }
     }
 }
 
