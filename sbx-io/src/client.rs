@@ -47,6 +47,19 @@ impl HttpClient {
     }
 }
 
+/// On a connection of its own. The request must name only a path, and have its `Host`.
+pub async fn send_once(
+    stream: Stream,
+    request: Request<Body>,
+) -> Result<Response<Body>, SendError> {
+    let failed =
+        |error: hyper::Error| SendError { cause: crate::root_cause(&error), unsent: false };
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
+    crate::spawn(async { drop(connection.with_upgrades().await) });
+    Ok(sender.send_request(request).await.map_err(failed)?.map(body::boxed))
+}
+
 #[derive(Clone)]
 struct Connector(Arc<dyn Dial>);
 

@@ -5,12 +5,12 @@ use http::{Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
 
 use crate::serve::Slot;
-use crate::{Body, HttpClient, SendError};
+use crate::{Body, SendError};
 
 /// Sends `request` on to `target`. After a 101, bytes flow both ways until both sides close, and
 /// `guard` lives as long.
-pub async fn forward(
-    client: &HttpClient,
+pub async fn forward<F: Future<Output = Result<Response<Body>, SendError>>>(
+    send: impl FnOnce(Request<Body>) -> F,
     mut request: Request<Body>,
     target: Uri,
     guard: impl Send + 'static,
@@ -26,14 +26,14 @@ pub async fn forward(
     drop_hop_headers(request.headers_mut(), caller.is_some());
     request.headers_mut().extend(chunked.map(|value| (header::TRANSFER_ENCODING, value)));
 
-    let mut response = client.send(request).await?;
+    let mut response = send(request).await?;
     let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     *response.version_mut() = Version::HTTP_11;
     drop_hop_headers(response.headers_mut(), switched);
     match caller {
         Some((caller, slot)) if switched => {
             let backend = hyper::upgrade::on(&mut response);
-            tokio::spawn(async move {
+            crate::spawn(async move {
                 if let Ok((caller, backend)) = tokio::try_join!(caller, backend) {
                     let (mut caller, mut backend) = (TokioIo::new(caller), TokioIo::new(backend));
                     let _ = tokio::io::copy_bidirectional(&mut caller, &mut backend).await;

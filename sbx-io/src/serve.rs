@@ -50,12 +50,12 @@ where
         };
         if let Ok(permit) = served.clone().try_acquire_owned() {
             let (slot, handle) = (Slot { _permit: Arc::new(permit) }, handle.clone());
-            tokio::spawn(serve_one(stream, limits, move |mut request| {
+            crate::spawn(serve_one(stream, limits, move |mut request| {
                 request.extensions_mut().insert(slot.clone());
                 handle(request)
             }));
         } else if let Ok(permit) = refused.clone().try_acquire_owned() {
-            tokio::spawn(async move {
+            crate::spawn(async move {
                 if stream.write_all(BUSY).await.is_ok() {
                     linger(stream).await;
                 }

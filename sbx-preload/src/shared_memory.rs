@@ -22,7 +22,7 @@ unsafe fn locate(room: &mut PathRoom, prefix: &[u8], name: *const c_char) -> Opt
     while let [b'/', rest @ ..] = name {
         name = rest;
     }
-    if name.is_empty() || name.iter().any(|byte| *byte == b'/') {
+    if name.is_empty() || name.contains(&b'/') {
         return fail(libc::EINVAL, None);
     }
     let [homes, id] = libc::home().or_else(|| fail(libc::ENOSYS, None))?;

@@ -5,7 +5,6 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use sbx_io::{lock, planted};
 use sbx_protocol::env::Env;
 use sbx_protocol::ids::MemberId;
@@ -74,7 +73,7 @@ impl Host {
     ) -> Result<Vec<MemberId>, ApiError> {
         let host = self.clone();
         // In a task of its own, so that a caller who disconnects leaves nothing half built.
-        let task = tokio::spawn(async move {
+        let task = sbx_io::run_apart(async move {
             let made = host.find_or_build(&request).await;
             ticket.inspect(|ticket| ticket.settle(made.clone()));
             made
@@ -262,7 +261,7 @@ impl Host {
             is_too_old || member.sandbox.activity.expired(member.idle_timeout)
         });
         for (_, member) in ended {
-            tokio::spawn(member.destroy());
+            drop(sbx_io::run_apart(member.destroy()));
         }
         registry.retired |= self.slots.expired(timeout) && !planted("host-never-idles-out");
         self.room_in(&registry).is_spent()
@@ -292,8 +291,13 @@ impl Member {
 
 /// Returns what went wrong. It goes on even if the caller stops waiting.
 async fn tear_down(members: Vec<Member>) -> Vec<String> {
-    let outcomes = join_all(members.into_iter().map(|member| tokio::spawn(member.destroy()))).await;
-    outcomes.into_iter().filter_map(|ended| ended.unwrap_or_else(|e| Some(e.to_string()))).collect()
+    let under_way: Vec<_> =
+        members.into_iter().map(|member| sbx_io::run_apart(member.destroy())).collect();
+    let mut errors = Vec::new();
+    for ended in under_way {
+        errors.extend(ended.await.unwrap_or_else(|error| Some(error.to_string())));
+    }
+    errors
 }
 
 fn scrubbed_env(MemberInfo { id, home, .. }: &MemberInfo) -> Env {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use sbx_io::{HttpClient, lock};
+use sbx_io::lock;
 use sbx_protocol::env::Env;
 use sbx_protocol::json::Invalid;
 use sbx_protocol::network::Policy;
@@ -25,7 +25,7 @@ pub struct Sandbox {
     pub activity: Activity,
     pub commands: Commands,
     pub uploads: Uploads,
-    pub ports: HttpClient,
+
     /// `None` is unrestricted.
     network: Mutex<Option<Arc<Network>>>,
     narrowing: tokio::sync::Mutex<()>,
@@ -42,8 +42,7 @@ impl Sandbox {
         Arc::new(Self {
             network: network.into(),
             narrowing: Default::default(),
-            // No connection is reused, so every request's peer is checked.
-            ports: HttpClient::new(cell.clone(), 0),
+
             cell,
             home,
             env: Arc::new(env),

@@ -1,6 +1,6 @@
 //! From a directory to an archive.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;
@@ -56,7 +56,7 @@ pub fn pack(root: &Path, sink: &mut dyn Write, skipped: &mut dyn FnMut(&Path)) -
     let mut sink = BufWriter::with_capacity(BUFFER_BYTES, sink);
     // Dropping it would write the end, after an error too.
     let mut archive = std::mem::ManuallyDrop::new(Builder::new(&mut sink));
-    let mut first_names = BTreeMap::<u64, Vec<(u64, PathBuf)>>::new();
+    let mut first_names = HashMap::<_, PathBuf>::new();
     walk(root, &mut |path, name, found| {
         let mut header = Header::new_gnu();
         header.set_mode(found.mode() & PERMISSIONS);
@@ -64,7 +64,7 @@ pub fn pack(root: &Path, sink: &mut dyn Write, skipped: &mut dyn FnMut(&Path)) -
         header.set_uid(0);
         header.set_gid(0);
         header.set_size(0);
-        let mut twins = first_names.get(&found.ino()).into_iter().flatten();
+
         if found.is_dir() {
             header.set_entry_type(EntryType::Directory);
             archive.append_data(&mut header, name, &mut io::empty() as &mut dyn Read)
@@ -74,7 +74,7 @@ pub fn pack(root: &Path, sink: &mut dyn Write, skipped: &mut dyn FnMut(&Path)) -
         } else if !found.is_file() {
             skipped(path);
             Ok(())
-        } else if let Some((_, first)) = twins.find(|(device, _)| *device == found.dev()) {
+        } else if let Some(first) = first_names.get(&(found.dev(), found.ino())) {
             header.set_entry_type(EntryType::Link);
             append_link(&mut archive, header, name, first)
         } else {
@@ -85,7 +85,7 @@ pub fn pack(root: &Path, sink: &mut dyn Write, skipped: &mut dyn FnMut(&Path)) -
             header.set_size(size);
             archive.append_data(&mut header, name, &mut content as &mut dyn Read)?;
             if found.nlink() > 1 {
-                first_names.entry(found.ino()).or_default().push((found.dev(), name.into()));
+                first_names.insert((found.dev(), found.ino()), name.into());
             }
             (content.limit() == 0)
                 .then_some(())

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod floor;
+mod streams;
 mod wire;
 
 use std::time::Duration;
@@ -155,6 +156,7 @@ fn main() {
         sandbox.sh("until [ -e serving ]; do sleep 0.01; done");
     });
     modes.bench("proxied request", |sandbox| sandbox.send("GET", "/proxy/8080/", ""));
+    streams::bench(&mut modes);
     network(&mut modes);
     modes.bench("stats", |sandbox| sandbox.send("GET", "/stats", ""));
     let offline = host.create();

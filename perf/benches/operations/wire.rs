@@ -100,7 +100,7 @@ impl Target {
         }
     }
 
-    /// Reads the whole answer, which must be a success, and returns its last piece.
+    /// Reads the whole answer, which must be a success, and returns its end.
     pub fn send(&self, method: &str, route: &str, content: impl Into<Bytes>) -> Bytes {
         let request =
             Request::builder().method(method).uri(format!("http://job:8000{}{route}", self.prefix));
@@ -113,7 +113,8 @@ impl Target {
             let (head, mut answer) = self.server.http.send(request).await.unwrap().into_parts();
             let mut last = Bytes::new();
             while let Some(piece) = body::next(&mut answer, PATIENCE).await.unwrap() {
-                last = piece;
+                // The last event may be split.
+ last = if piece.len() < 256 { [&last[last.len().saturating_sub(256)..], &piece].concat().into() } else { piece };
             }
             assert!(head.status.is_success(), "{method} {route}: {last:?}");
             last

@@ -63,7 +63,8 @@ int main(void) {
     sem_t *made = sem_open("/s", O_CREAT | O_EXCL, 0600, 2);
     int value = -1, is_exclusive = sem_open("/s", O_CREAT | O_EXCL, 0600, 2) == SEM_FAILED && errno == EEXIST;
     if (made != SEM_FAILED) sem_wait(made), sem_getvalue(sem_open("/s", 0), &value), sem_close(made), sem_unlink("/s");
-    printf("%d %d %d %s\n", value, is_exclusive, getpwuid(getuid()) != NULL, getpwuid(0)->pw_name);
+    printf("%d %d %d ", value, is_exclusive, getpwuid(getuid()) != NULL);
+    puts(getpwuid(0)->pw_name);
 }
 END
         for build in gcc musl-gcc 'gcc -fsanitize=address,undefined' 'gcc -fsanitize=address -static-libasan' 'musl-gcc -static'; do

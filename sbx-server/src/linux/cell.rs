@@ -106,7 +106,7 @@ impl LinuxCell {
         *supervision = Supervision::By(link.clone());
         self.gate.iter().for_each(|gate| gate.follow(link.supervisor));
         let (watched, cell) = (link.clone(), self.this.clone());
-        tokio::spawn(async move {
+        sbx_io::spawn(async move {
             watched.until_over().await;
             let Some(cell) = cell.upgrade() else { return };
             let mut supervision = cell.supervision.lock().await;

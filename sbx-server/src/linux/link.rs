@@ -1,6 +1,6 @@
 //! The server's end of the socket to one supervisor.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
@@ -36,8 +36,8 @@ pub struct Link {
 
 #[derive(Default)]
 struct Waiting {
-    starts: BTreeMap<ProcessId, Start>,
-    exits: BTreeMap<ProcessId, oneshot::Sender<ExitStatus>>,
+    starts: HashMap<ProcessId, Start>,
+    exits: HashMap<ProcessId, oneshot::Sender<ExitStatus>>,
 }
 
 struct Start {
@@ -56,7 +56,7 @@ impl Link {
             closed: SetOnce::new(),
         });
         let reader = link.clone();
-        tokio::spawn(async move {
+        sbx_io::spawn(async move {
             let _ = read_reports(&reader.channel, &reader.waiting).await;
             reader.channel.hang_up();
             let _ = reader.closed.set(());

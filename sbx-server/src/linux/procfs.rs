@@ -1,6 +1,6 @@
 //! Looking at a sandbox's processes through `/proc`. Any of them may end in the middle of a look.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::fs;
 use std::os::fd::RawFd;
 
@@ -43,9 +43,9 @@ pub fn children(pid: Pid) -> Vec<Pid> {
 
 /// Each once, although one that changes its parent meanwhile is listed by both.
 pub fn descendants(root: Pid) -> Vec<Pid> {
-    let (mut found, mut seen, mut visited) = (vec![root], BTreeSet::new(), 0);
+    let (mut found, mut seen, mut visited) = (vec![root], HashSet::new(), 0);
     while let Some(parent) = found.get(visited) {
-        let is_new = |child: &Pid| seen.insert(u64::from(child.as_raw_pid().cast_unsigned()));
+        let is_new = |child: &Pid| seen.insert(child.as_raw_pid().cast_unsigned());
         found.extend(children(*parent).into_iter().filter(is_new));
         visited += 1;
     }

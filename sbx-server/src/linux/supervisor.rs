@@ -1,6 +1,6 @@
 //! The process that starts one sandbox's commands, reaps their orphans and ends them all.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -34,7 +34,7 @@ pub struct Supervisor {
     pass: Pass,
     null: OwnedFd,
     child_ended: OwnedFd,
-    running: BTreeMap<ProcessId, Pid>,
+    running: HashMap<ProcessId, Pid>,
     /// Not even an orphan is left.
     childless: bool,
     stack: Stack,
@@ -87,7 +87,7 @@ impl Supervisor {
             pass,
             null: File::options().read(true).write(true).open("/dev/null")?.into(),
             child_ended: sys::block_signals_and_watch_children()?,
-            running: BTreeMap::new(),
+            running: HashMap::new(),
             childless: true,
             stack: Stack::new(),
             pipes: Default::default(),
@@ -163,7 +163,7 @@ impl Supervisor {
         let waited = rustix::process::wait(options);
         self.childless = matches!(waited, Err(Errno::CHILD));
         let Ok(Some((pid, status))) = waited else { return false };
-        if let Some((id, _)) = self.running.extract_if(.., |_, leader| *leader == pid).next() {
+        if let Some((id, _)) = self.running.extract_if(|_, leader| *leader == pid).next() {
             let signal = ExitStatus::Signal(status.terminating_signal().unwrap_or(SIGKILL));
             let status = status.exit_status().map_or(signal, ExitStatus::Code);
             // If the server is gone, the next read says so.

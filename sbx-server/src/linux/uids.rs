@@ -1,6 +1,6 @@
 //! Handing out uids, so that no two sandboxes on a machine ever share one.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -19,7 +19,7 @@ const FIRST: u32 = 20_000;
 const PAIRS: u32 = 22_500;
 
 /// A sandbox's uid, and the service uid that keeps its supervisor out of its reach.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct UidPair(u32);
 
 impl UidPair {
@@ -41,14 +41,14 @@ pub struct Uids {
     /// Every server on the machine locks here the byte of each pair that it uses.
     claims: File,
     /// The uids of the machine's own users.
-    named: BTreeSet<u32>,
+    named: HashSet<u32>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     next: u32,
-    taken: BTreeSet<UidPair>,
+    taken: HashSet<UidPair>,
 }
 
 impl Uids {

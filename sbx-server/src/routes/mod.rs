@@ -153,7 +153,7 @@ async fn narrow(server: &Server, sandbox: Arc<Sandbox>, request: Request<Body>) 
         read_json(request.into_body(), limits::JSON_BODY_BYTES).await?;
     let (machine, policy) = (server.seams.machine.clone(), narrowing.network.clone());
     // In a task of its own, so that a caller who disconnects cannot leave it half done.
-    let narrowed = tokio::spawn(async move {
+    let narrowed = sbx_io::run_apart(async move {
         let _busy = sandbox.activity.busy();
         sandbox.narrow(policy, &*machine).await
     });

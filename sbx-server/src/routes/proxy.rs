@@ -2,8 +2,8 @@
 
 use std::num::NonZeroU16;
 
-use http::{Request, StatusCode, header};
-use sbx_io::Body;
+use http::{HeaderValue, Request, StatusCode, header};
+use sbx_io::{Body, SendError};
 use sbx_protocol::TOKEN_HEADER;
 use sbx_protocol::json::Invalid;
 
@@ -20,13 +20,18 @@ pub async fn forward(
     let not_a_port = |_| ApiError::not_found(format!("{port:?} is not a port from 1 to 65535"));
     let port: NonZeroU16 = port.parse().map_err(not_a_port)?;
     let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
-    let target = format!("http://localhost:{port}/{}{query}", path.join("/"));
+    let target = format!("/{}{query}", path.join("/"));
     let target = target.parse().map_err(|error| Invalid::field("path", error))?;
     request.headers_mut().remove(TOKEN_HEADER);
     request.headers_mut().remove(header::AUTHORIZATION);
-    sbx_io::forward(&sandbox.ports, request, target, sandbox.activity.busy()).await.map_err(
-        |error| {
-            ApiError::new(StatusCode::BAD_GATEWAY, format!("port {port} did not answer: {error}"))
-        },
-    )
+    request.headers_mut().entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+    // No connection is reused, so every request's peer is checked.
+    let send = async |request| {
+        let unreached = |error| SendError { cause: sbx_io::root_cause(&error), unsent: true };
+        sbx_io::send_once(sandbox.cell.dial("", port.get()).await.map_err(unreached)?, request)
+            .await
+    };
+    sbx_io::forward(send, request, target, sandbox.activity.busy()).await.map_err(|error| {
+        ApiError::new(StatusCode::BAD_GATEWAY, format!("port {port} did not answer: {error}"))
+    })
 }

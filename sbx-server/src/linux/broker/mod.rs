@@ -8,7 +8,7 @@ mod address;
 mod gate;
 mod handle;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -36,7 +36,7 @@ pub struct Broker {
     /// Only on a host.
     guarded: Option<GuardedPorts>,
     /// By uid on a host. A dedicated sandbox's is under `None`, whatever uids it takes.
-    gates: Mutex<BTreeMap<Option<u32>, Weak<Gate>>>,
+    gates: Mutex<HashMap<Option<u32>, Weak<Gate>>>,
     /// Our handles may take half of the server's descriptors.
     most_sockets: u64,
     sockets: AtomicU64,

@@ -1,6 +1,6 @@
 //! What a sandbox, and the whole machine, uses now.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -81,7 +81,7 @@ pub fn nameless(pids: &[Pid]) -> Nameless {
         let memfd = rustix::fs::memfd_create("sbx", MemfdFlags::CLOEXEC);
         memfd.and_then(rustix::fs::fstat).ok().map(|memfd| memfd.st_dev)
     });
-    let (mut found, mut seen) = (Nameless::default(), BTreeSet::new());
+    let (mut found, mut seen) = (Nameless::default(), HashSet::new());
     for (_, file) in pids.iter().flat_map(|pid| procfs::open_files(procfs::living_thread(*pid).0)) {
         let is_nameless =
             file.st_nlink == 0 && FileType::from_raw_mode(file.st_mode) == FileType::RegularFile;
@@ -97,7 +97,7 @@ pub fn nameless(pids: &[Pid]) -> Nameless {
 
 /// If the sandbox moves a directory under the walk, this is only what was seen until then.
 pub fn home(path: &Path) -> u64 {
-    let (mut bytes, mut linked) = (0, BTreeSet::new());
+    let (mut bytes, mut linked) = (0, HashSet::new());
     let _ = walk_home(path, &mut |file| {
         let is_linked =
             file.st_nlink > 1 && FileType::from_raw_mode(file.st_mode) != FileType::Directory;

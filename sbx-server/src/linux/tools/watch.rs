@@ -1,6 +1,6 @@
 //! Reporting the changes below a path, with inotify.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
@@ -29,7 +29,7 @@ struct Watcher<'a> {
     inotify: &'a OwnedFd,
     root: &'a Path,
     /// By watch descriptor.
-    dirs: BTreeMap<u64, PathBuf>,
+    dirs: HashMap<i32, PathBuf>,
     unsent: Vec<u8>,
     /// Where the last line of `unsent` begins.
     last_line: usize,
@@ -38,19 +38,14 @@ struct Watcher<'a> {
 /// Returns when `root`, or the directory of a file, is gone.
 pub fn watch(root: &Path, sink: &mut dyn Write) -> io::Result<()> {
     let inotify = inotify::init(CreateFlags::CLOEXEC).doing("starting inotify")?;
-    let mut watcher = Watcher {
-        inotify: &inotify,
-        root,
-        dirs: BTreeMap::new(),
-        unsent: Vec::new(),
-        last_line: 0,
-    };
+    let mut watcher =
+        Watcher { inotify: &inotify, root, dirs: HashMap::new(), unsent: Vec::new(), last_line: 0 };
     // An editor replaces a file, and a watch on the old one would see no more.
     let is_dir = root.is_dir();
     let top = if is_dir { root } else { root.parent().unwrap_or(root) };
     let dot = if top.as_os_str().is_empty() { Path::new(".") } else { top };
     let top_id = inotify::add_watch(&inotify, dot, EVENTS).doing(top.display())?;
-    watcher.dirs.insert(key(top_id), top.into());
+    watcher.dirs.insert(top_id, top.into());
     if is_dir {
         watcher.add_below(root, false)?;
     }
@@ -74,15 +69,11 @@ pub fn watch(root: &Path, sink: &mut dyn Write) -> io::Result<()> {
                 watcher.add_below(root, false)?;
             }
         } else if flags.contains(ReadFlags::IGNORED) {
-            watcher.dirs.remove(&key(event.wd()));
-        } else if let Some((dir, name)) = watcher.dirs.get(&key(event.wd())).zip(name) {
+            watcher.dirs.remove(&event.wd());
+        } else if let Some((dir, name)) = watcher.dirs.get(&event.wd()).zip(name) {
             watcher.take(flags, &dir.join(name))?;
         }
     }
-}
-
-fn key(descriptor: i32) -> u64 {
-    descriptor.cast_unsigned().into()
 }
 
 impl Watcher<'_> {
@@ -104,10 +95,7 @@ impl Watcher<'_> {
             self.report(ChangeKind::Removed, path, is_dir);
             if is_dir && flags.contains(ReadFlags::MOVED_FROM) {
                 for (descriptor, _) in self.dirs.iter().filter(|(_, dir)| dir.starts_with(path)) {
-                    let _ = inotify::remove_watch(
-                        self.inotify,
-                        i32::try_from(*descriptor).unwrap_or(-1),
-                    );
+                    let _ = inotify::remove_watch(self.inotify, *descriptor);
                 }
             }
         } else {
@@ -119,7 +107,7 @@ impl Watcher<'_> {
     /// Returns whether `dir` is still there, and may be read.
     fn add(&mut self, dir: &Path) -> io::Result<bool> {
         match inotify::add_watch(self.inotify, dir, EVENTS | WatchFlags::DONT_FOLLOW) {
-            Ok(descriptor) => drop(self.dirs.insert(key(descriptor), dir.into())),
+            Ok(descriptor) => drop(self.dirs.insert(descriptor, dir.into())),
             Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => return Ok(false),
             Err(Errno::NOSPC) => {
                 return Err(io::Error::other("more directories than fs.inotify.max_user_watches"));
