@@ -114,7 +114,11 @@ impl Target {
             let mut last = Bytes::new();
             while let Some(piece) = body::next(&mut answer, PATIENCE).await.unwrap() {
                 // The last event may be split.
- last = if piece.len() < 256 { [&last[last.len().saturating_sub(256)..], &piece].concat().into() } else { piece };
+                last = if piece.len() < 256 {
+                    [&last[last.len().saturating_sub(256)..], &piece].concat().into()
+                } else {
+                    piece
+                };
             }
             assert!(head.status.is_success(), "{method} {route}: {last:?}");
             last
