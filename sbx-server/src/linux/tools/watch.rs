@@ -94,8 +94,9 @@ impl Watcher<'_> {
         } else if flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM) {
             self.report(ChangeKind::Removed, path, is_dir);
             if is_dir && flags.contains(ReadFlags::MOVED_FROM) {
-                for (descriptor, _) in self.dirs.iter().filter(|(_, dir)| dir.starts_with(path)) {
-                    let _ = inotify::remove_watch(self.inotify, *descriptor);
+                // At once, as events from its new place may be waiting already.
+                for (descriptor, _) in self.dirs.extract_if(|_, dir| dir.starts_with(path)) {
+                    let _ = inotify::remove_watch(self.inotify, descriptor);
                 }
             }
         } else {
