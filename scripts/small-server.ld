@@ -9,3 +9,15 @@ pthread_getattr_np = getpid;
 __printf_fp = abort;
 __printf_fp_l = abort;
 __printf_fphex = abort;
+
+/* What puts names in a backtrace never runs without the tables above. It is left unmapped, and
+   scripts/dist cuts it out. Only large functions are named: a small one may share its code with another. */
+SECTIONS {
+  .never_run 0 (INFO) : {
+    *(.text.*5Cache11with_global* .text.*5gimli*_7Context3new .text.*_7Mapping9new_debug)
+    *(.text.*5gimli4read5dwarfI*_4UnitI*E3newCs* .text.*5gimli4read*15parse_attribute*)
+    *(.text.*_8OnceCell*9addr2line*8try_init* .text.*9addr2line*14parse_children*)
+    *(.text.*_11RngListIter*E4nextCs* .text.*11miniz_oxide7inflate4core10decompress)
+    *(.text.*14rustc_demangle12try_demangle .text.*_7Printer10print_path .text.*_7Printer11print_const)
+  }
+} INSERT AFTER .comment;

@@ -1,13 +1,15 @@
 //! One HTTP request: its credentials, its attempts, and its refusal as an [`Error`].
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
-use sbx_io::{Body, body};
+use sbx_io::{Body, body, lock};
+use sbx_protocol::capability::Access;
 use sbx_protocol::exec::{START_FAILURE_HEADER, StartFailure};
+use sbx_protocol::identity::Verdict;
 use sbx_protocol::ids::BootId;
 use sbx_protocol::json::{self, ErrorBody};
 use sbx_protocol::token::{Token, hex_digest};
@@ -16,17 +18,29 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::retry::{Repeat, Retry};
+use crate::route::{Entry, Router};
 use crate::server::Server;
 use crate::{Client, Error};
 
 const JSON_BYTES: usize = 256 * 1024 * 1024;
 const REFUSAL_BYTES: usize = 1024 * 1024;
 
+enum Addressee {
+    JobsApi,
+    Job(Arc<Server>, Token),
+    /// Wherever it is. The URL is then only a path.
+    Sandbox {
+        router: Arc<Router>,
+        access: Access,
+        used: Mutex<Arc<Entry>>,
+        has_repaired: AtomicBool,
+    },
+}
+
 #[must_use]
 pub struct Call {
     client: Client,
-    /// The job's server, and the token to show it. `None` for the Jobs API.
-    to: Option<(Arc<Server>, Token)>,
+    to: Addressee,
     method: Method,
     url: String,
     headers: Vec<(&'static str, String)>,
@@ -39,12 +53,35 @@ impl Call {
     pub fn new(client: &Client, method: Method, url: String) -> Self {
         let repeat = if method == Method::GET { Repeat::Harmless } else { Repeat::Harmful };
         let (headers, body, patience) = (Vec::new(), Bytes::new(), client.timing.patience);
-        Self { client: client.clone(), to: None, method, url, headers, body, patience, repeat }
+        Self {
+            client: client.clone(),
+            to: Addressee::JobsApi,
+            method,
+            url,
+            headers,
+            body,
+            patience,
+            repeat,
+        }
     }
 
     pub fn to(server: &Arc<Server>, token: Token, method: Method, path: &str) -> Self {
         let call = Self::new(&server.client, method, format!("{}{path}", server.url));
-        Self { to: Some((server.clone(), token)), ..call.header(headers::JOB, &server.job) }
+        Self { to: Addressee::Job(server.clone(), token), ..call }
+    }
+
+    pub fn routed(router: &Arc<Router>, access: Access, method: Method, path: String) -> Self {
+        let entry = router.entry();
+        let call = Self::new(&entry.server.client, method, path);
+        Self {
+            to: Addressee::Sandbox {
+                router: router.clone(),
+                access,
+                used: entry.into(),
+                has_repaired: false.into(),
+            },
+            ..call
+        }
     }
 
     pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -89,8 +126,37 @@ impl Call {
         &self.client
     }
 
-    pub fn server(&self) -> Option<&Arc<Server>> {
-        self.to.as_ref().map(|(server, _)| server)
+    /// Of the last attempt.
+    pub fn server(&self) -> Option<Arc<Server>> {
+        match &self.to {
+            Addressee::Job(server, _) => Some(server.clone()),
+            _ => self.route_used().map(|used| used.server.clone()),
+        }
+    }
+
+    pub fn route_used(&self) -> Option<Arc<Entry>> {
+        if let Addressee::Sandbox { used, .. } = &self.to { Some(lock(used).clone()) } else { None }
+    }
+
+    /// A stream outlasts any number of executions. Returns whether this call can.
+    pub fn allow_another_repair(&self) -> bool {
+        let Addressee::Sandbox { router, has_repaired, .. } = &self.to else { return false };
+        has_repaired.store(false, Ordering::Relaxed);
+        !router.is_pinned
+    }
+
+    /// For a host that has ended, and so cannot say that the sandbox had left it. Returns whether it had.
+    pub async fn follow_the_sandbox(&self) -> Result<bool, Error> {
+        let (Addressee::Sandbox { router, .. }, Some(used)) = (&self.to, self.route_used()) else {
+            return Ok(false);
+        };
+        if router.is_pinned || router.id.member.is_none() || used.proof.identity().is_none() {
+            return Ok(false);
+        }
+        match router.repair(&used).await {
+            Err(Error::SandboxGone(_)) => Ok(false),
+            repaired => repaired.map(|()| true),
+        }
     }
 
     pub fn repeat(&self) -> Repeat {
@@ -99,45 +165,83 @@ impl Call {
 
     /// By the service that this call goes to.
     pub fn was_ever_answered(&self) -> &AtomicBool {
-        &self.client.was_answered[usize::from(self.to.is_some())]
+        &self.client.was_answered[usize::from(!matches!(self.to, Addressee::JobsApi))]
     }
 
-    fn host(&self) -> &str {
-        self.url.split('/').nth(2).and_then(|authority| authority.rsplit('@').next()).unwrap_or("")
-    }
-
-    /// Sends it once. Anything but a success is an error.
+    /// Sends it once, unless a refusal that had no effect says how to do better. Anything but a
+    /// success is an error.
     pub async fn attempt(&self) -> Result<Response<Body>, Error> {
+        // Of the clock and of the key, either of which may change again meanwhile.
+        let mut corrections_left = 4;
         loop {
             let bearer = self.client.token();
-            let request = Request::builder().method(&self.method).uri(&self.url);
-            let request = self
-                .headers
-                .iter()
-                .fold(request, |request, (name, value)| request.header(*name, value));
-            let mut request = request
-                .body(self.body.clone())
-                .map_err(|error| Error::Invalid(format!("bad request: {error}")))?;
-            request
-                .headers_mut()
-                .extend(credentials(&bearer, self.to.as_ref().map(|(_, token)| token))?);
-            let response =
-                tokio::time::timeout(self.patience, self.client.seams.transport.send(request))
-                    .await
-                    .map_err(|_| Error::Timeout(self.patience))?
-                    .map_err(|error| Error::Transport {
-                        cause: format!("{}: {}", self.host(), error.cause),
-                        unsent: error.unsent,
-                    })?;
-            self.was_ever_answered().store(true, Ordering::Relaxed);
-            match response.status() {
-                status if status.is_success() => return Ok(response),
+            let response = self.exchange(&bearer).await?;
+            let verdict = response
+                .headers()
+                .get(headers::VERDICT)
+                .and_then(|value| Verdict::from_header(value.to_str().ok()?));
+            match (&self.to, self.route_used(), verdict) {
+                _ if response.status().is_success() => return Ok(response),
                 // The token was rotated while the request was on its way.
-                StatusCode::UNAUTHORIZED
-                    if !self.client.token().matches(bearer.expose().as_bytes()) => {}
-                _ => return Err(refusal(response, self.client.timing.patience).await),
+                _ if response.status() == StatusCode::UNAUTHORIZED
+                    && !self.client.token().matches(bearer.expose().as_bytes()) => {}
+                (
+                    Addressee::Sandbox { router, has_repaired, .. },
+                    Some(used),
+                    Some(Verdict::RefreshRoute),
+                ) if !router.is_pinned && !has_repaired.load(Ordering::Relaxed) => {
+                    router.repair(&used).await?;
+                    has_repaired.store(true, Ordering::Relaxed);
+                }
+                (_, Some(used), Some(Verdict::Deny))
+                    if corrections_left > 0
+                        && used.proof.correct(&used.server, response.headers()) =>
+                {
+                    corrections_left -= 1;
+                }
+                _ => return Err(refusal(response, verdict, self.client.timing.patience).await),
             }
         }
+    }
+
+    async fn exchange(&self, bearer: &Token) -> Result<Response<Body>, Error> {
+        let (url, token) = match &self.to {
+            Addressee::JobsApi => (self.url.clone(), None),
+            Addressee::Job(_, token) => (self.url.clone(), Some(token.clone())),
+            Addressee::Sandbox { router, access, used, .. } => {
+                let entry = router.unexpired().await?;
+                *lock(used) = entry.clone();
+                (
+                    entry.server.url.clone() + &self.url,
+                    Some(entry.proof.show(*access, router.holder)),
+                )
+            }
+        };
+        let request = Request::builder().method(&self.method).uri(&url);
+        let request = self
+            .server()
+            .into_iter()
+            .fold(request, |request, server| request.header(headers::JOB, server.job.as_str()));
+        let request = self
+            .headers
+            .iter()
+            .fold(request, |request, (name, value)| request.header(*name, value));
+        let mut request = request
+            .body(self.body.clone())
+            .map_err(|error| Error::Invalid(format!("bad request: {error}")))?;
+        request.headers_mut().extend(credentials(bearer, token.as_ref())?);
+        let host =
+            url.split('/').nth(2).and_then(|authority| authority.rsplit('@').next()).unwrap_or("");
+        let response =
+            tokio::time::timeout(self.patience, self.client.seams.transport.send(request))
+                .await
+                .map_err(|_| Error::Timeout(self.patience))?
+                .map_err(|error| Error::Transport {
+                    cause: format!("{host}: {}", error.cause),
+                    unsent: error.unsent,
+                })?;
+        self.was_ever_answered().store(true, Ordering::Relaxed);
+        Ok(response)
     }
 
     /// Sends it until a whole answer, of at most `limit` bytes, has arrived.
@@ -161,8 +265,12 @@ impl Call {
         from_json(self.collect_once(JSON_BYTES).await?.body())
     }
 
+    pub async fn parse_by_ref<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        from_json(self.collect(JSON_BYTES).await?.body())
+    }
+
     pub async fn parse<T: DeserializeOwned>(self) -> Result<T, Error> {
-        self.parse_with_head().await.map(Response::into_body)
+        self.parse_by_ref().await
     }
 
     pub async fn parse_with_head<T: DeserializeOwned>(self) -> Result<Response<T>, Error> {
@@ -195,7 +303,7 @@ pub fn credentials(bearer: &Token, token: Option<&Token>) -> Result<HeaderMap, E
     Ok(headers)
 }
 
-async fn refusal(response: Response<Body>, patience: Duration) -> Error {
+async fn refusal(response: Response<Body>, verdict: Option<Verdict>, patience: Duration) -> Error {
     let (head, body) = response.into_parts();
     let body = body::collect(body, REFUSAL_BYTES, patience).await.unwrap_or_default();
     let text = |name| head.headers.get(name)?.to_str().ok();
@@ -211,6 +319,10 @@ async fn refusal(response: Response<Body>, patience: Duration) -> Error {
         return Error::CannotRun { failure, message };
     }
     match head.status.as_u16() {
+        _ if verdict == Some(Verdict::RefreshRoute) => Error::StaleRoute,
+        _ if verdict == Some(Verdict::Deny) => Error::Denied(message),
+        _ if verdict == Some(Verdict::Paused) => Error::Paused,
+        _ if verdict == Some(Verdict::Moving) => Error::Moving(message),
         400 | 409 | 413 | 422 => Error::Invalid(message),
         410 => Error::OutputLost(message),
         429 => Error::RateLimited { message, retry_after: retry_after(&head.headers) },

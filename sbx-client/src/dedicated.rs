@@ -91,7 +91,7 @@ impl Sandbox {
         let nonce =
             keyed.clone().unwrap_or_else(|| Nonce::from_random(client.seams.random.bytes()));
         let Submitted { job, may_have_twins } =
-            launch::submit(client, &options, spec, &nonce).await?;
+            launch::submit(client, &options, spec, &nonce, 0).await?;
         let started = async {
             let server = Server::of_job(client, &job)?;
             match server.wait_for_start(options.time_to_answer(), options.start_timeout).await {

@@ -41,6 +41,17 @@ pub enum Error {
     /// The command was started, once, but the rest of its output cannot be had.
     #[error("the command's output was lost: {0}")]
     OutputLost(String),
+    #[error("the sandbox is paused; resume it first")]
+    Paused,
+    /// It is in a move that has not ended in time, or a move has failed and was undone.
+    #[error("{0}")]
+    Moving(String),
+    /// Nothing was done, and trying again finds the new one.
+    #[error("the sandbox's execution was replaced twice during the request")]
+    StaleRoute,
+    /// Our capability was refused, and neither the server's time nor its keys helped.
+    #[error("denied: {0}")]
+    Denied(String),
     /// The service still refused when the time for retries ran out.
     #[error("{message} (HTTP 429)")]
     RateLimited { message: String, retry_after: Option<Duration> },

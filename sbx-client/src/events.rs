@@ -6,6 +6,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::OptionFuture;
 use http::Method;
 use sbx_io::{Body, body, planted};
+use sbx_protocol::capability::Access;
 use sbx_protocol::event::{Chunk, Event, Exit};
 use sbx_protocol::exec::Resume;
 use sbx_protocol::limits;
@@ -59,7 +60,12 @@ impl Events {
     }
 
     /// Sends `call` until the command is known to have started.
-    pub async fn start(sandbox: &Sandbox, call: Call, reading: Reading) -> Result<Self, Error> {
+    pub async fn start(
+        sandbox: &Sandbox,
+        call: Call,
+        access: Access,
+        reading: Reading,
+    ) -> Result<Self, Error> {
         let mut retry = Retry::eager(call.client());
         let attempt = async || {
             let mut lines = Lines::open(&call).await?;
@@ -71,7 +77,9 @@ impl Events {
         loop {
             match attempt().await {
                 Ok((lines, id)) => {
-                    let process = id.map(|id| sandbox.process(id).until_restart(call.boot()));
+                    let process = id.map(|id| {
+                        Process::new(sandbox.clone(), id, access).until_restart(call.boot())
+                    });
                     let mut events = Self::new(sandbox, process, reading);
                     events.connection = Some(lines);
                     return Ok(events);

@@ -49,8 +49,13 @@ impl Execution {
         let request = ExecRequest { encoding: Some(Encoding::Base64), resume, ..request };
         let call = sandbox.start_call("/exec", &request, key).await?;
         Ok(Self {
-            events: Events::start(sandbox, call, resume.map_or(Reading::Once, Reading::Caller))
-                .await?,
+            events: Events::start(
+                sandbox,
+                call,
+                request.access(),
+                resume.map_or(Reading::Once, Reading::Caller),
+            )
+            .await?,
             exit: None,
         })
     }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, Method, StatusCode};
 
+use sbx_protocol::capability::Access;
 use sbx_protocol::files::{Entry, IDENTITY_HEADER, Mode, Page, Upload};
 use sbx_protocol::health::feature;
 use sbx_protocol::query::Query;
@@ -38,7 +39,8 @@ impl<'a> Files<'a> {
     }
 
     fn call(self, method: Method, route: &str, query: Query) -> Call {
-        self.sandbox.call(method, &format!("/files/{route}{query}"))
+        let access = if method == Method::GET { Access::ReadFiles } else { Access::WriteFiles };
+        self.sandbox.call(access, method, &format!("/files/{route}{query}"))
     }
 
     pub(crate) fn explain(self, error: Error) -> Error {

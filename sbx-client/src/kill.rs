@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 use http::Method;
 use sbx_io::lock;
+use sbx_protocol::capability::Access;
 use sbx_protocol::health::feature;
-use sbx_protocol::pool::{DeleteRequest, MemberToken};
+use sbx_protocol::pool::{DeleteRequest, MemberToken, MembersDeleted};
 
+use crate::locate::unless_ended;
 use crate::retry::Repeat;
 
 use crate::{Error, Sandbox};
@@ -19,7 +21,7 @@ impl Sandbox {
             return self.server.client.cancel_job(&self.id().job).await;
         }
         match self
-            .call(Method::DELETE, "")
+            .call(Access::Manage, Method::DELETE, "")
             .repeated(Repeat::Harmless)
             .send()
             .await
@@ -37,9 +39,10 @@ impl Sandbox {
         let (mut by_host, mut singly) = (BTreeMap::<_, Vec<&Self>>::new(), Vec::new());
         for sandbox in sandboxes {
             match sandbox.id().member {
-                Some(_) if sandbox.server.has(feature::BATCH_DELETE) => {
-                    by_host.entry(&sandbox.id().job).or_default().push(sandbox)
-                }
+                Some(_) if sandbox.server.has(feature::BATCH_DELETE) => by_host
+                    .entry(sandbox.router.entry().server.job.clone())
+                    .or_default()
+                    .push(sandbox),
                 _ => singly.push(sandbox.kill()),
             }
         }
@@ -50,22 +53,30 @@ impl Sandbox {
 }
 
 async fn kill_on_one_host(sandboxes: Vec<&Sandbox>) -> Result<(), Error> {
-    let token = |sandbox: &&Sandbox| {
-        Some(MemberToken { id: sandbox.id().member.clone()?, token: sandbox.token.clone() })
+    let token = |Sandbox { router, .. }: &&Sandbox| {
+        Some(MemberToken {
+            id: router.id.member.clone()?,
+            token: router.entry().proof.show(Access::Manage, router.holder),
+        })
     };
     let request = DeleteRequest { sandboxes: sandboxes.iter().filter_map(token).collect() };
-    let call = sandboxes[0].server.call(Method::POST, "/v1/host/delete").json(&request);
-    match call.repeated(Repeat::Harmless).send().await {
-        Ok(()) | Err(Error::JobEnded(_)) => {}
-        Err(error) => return Err(error),
-    }
-    sandboxes.into_iter().for_each(note_gone);
-    Ok(())
+    let call =
+        sandboxes[0].router.entry().server.call(Method::POST, "/v1/host/delete").json(&request);
+    let report: Option<MembersDeleted> =
+        unless_ended(call.repeated(Repeat::Harmless).parse().await)?;
+    // It may be in a new generation, or elsewhere.
+    let may_live = |sandbox: &&Sandbox| match &report {
+        Some(report) => sandbox.id().member.iter().any(|member| report.refused.contains(member)),
+        None => sandbox.execution().is_some(),
+    };
+    let (again, gone): (Vec<_>, Vec<_>) = sandboxes.into_iter().partition(may_live);
+    gone.into_iter().for_each(note_gone);
+    join_all(again.into_iter().map(Sandbox::kill).collect::<Vec<_>>()).await.into_iter().collect()
 }
 
 fn note_gone(sandbox: &Sandbox) {
     let mut usage = lock(&sandbox.server.usage);
-    if sandbox.id().member.as_ref().is_some_and(|member| usage.made.remove(member).is_some()) {
+    if usage.made.remove(sandbox.id()).is_some() {
         usage.free = usage.free.saturating_add(1);
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use sbx_protocol::ids::Nonce;
 use sbx_protocol::job_settings::{label, var};
 use sbx_protocol::jobs::{JobSpec, SCHEDULING_TIMEOUT_SECS, Workload};
+use sbx_protocol::signing::Signer;
 use sbx_protocol::{SERVER_PORT, bootstrap};
 
 use crate::client::Backend;
@@ -63,6 +64,7 @@ pub async fn submit(
     options: &JobOptions,
     mut spec: JobSpec,
     nonce: &Nonce,
+    key_epoch: u32,
 ) -> Result<Submitted, Error> {
     let chosen = options.server.as_ref().or(client.server.as_ref()).cloned();
     let server = match (client.backend, chosen) {
@@ -70,6 +72,7 @@ pub async fn submit(
         (Backend::Hub, None) => Some(ServerBinary::from_env()?.ok_or(Error::NoServer)?),
         (_, chosen) => chosen,
     };
+    let has_capabilities = server != Some(ServerBinary::Official);
     server.map(|server| server.add_to(&mut spec.workload, &client.endpoint)).transpose()?;
     spec.workload.set_image(&options.image);
     let Workload { command, flavor, environment, labels, .. } = &mut spec.workload;
@@ -78,6 +81,13 @@ pub async fn submit(
     environment.insert(var::PORT.into(), SERVER_PORT.to_string());
     let idle = options.idle_timeout.map(|idle| whole_secs(idle).to_string());
     environment.extend(idle.map(|secs| (var::IDLE_TIMEOUT.into(), secs)));
+    let key = Signer::derive(
+        &client.token(),
+        labels.get(label::POOL).map_or(nonce.as_str(), String::as_str),
+        key_epoch,
+    );
+    environment
+        .extend(has_capabilities.then(|| (var::VERIFY_KEYS.into(), key.public().to_string())));
     labels.insert(label::SANDBOX.into(), "1".into());
     labels.insert(label::NONCE.into(), nonce.to_string());
     spec.secrets.insert(var::TOKEN.into(), client.token().for_job(nonce).expose().into());

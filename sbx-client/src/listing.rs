@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::try_join_all;
 use http::Method;
-use sbx_protocol::ids::{PoolId, SandboxId};
+use sbx_protocol::ids::{JobId, PoolId, SandboxId};
 use sbx_protocol::job_settings::label;
 use sbx_protocol::jobs::{Job, Labels, Stage};
 use sbx_protocol::pool::ListedMember;
@@ -17,6 +17,10 @@ use crate::{Client, Error, Sandbox};
 #[derive(Debug, Clone)]
 pub struct SandboxInfo {
     pub id: SandboxId,
+    /// The job that it is in now.
+    pub host: JobId,
+    /// Known only of a pooled one.
+    pub paused: Option<bool>,
     pub pool: Option<PoolId>,
     pub image: Option<String>,
     pub labels: Labels,
@@ -39,6 +43,8 @@ async fn in_job(client: &Client, job: &Job) -> Result<Vec<SandboxInfo>, Error> {
         let (id, image) = (SandboxId { job: job.id.clone(), member }, job.workload.image());
         SandboxInfo {
             id,
+            host: job.id.clone(),
+            paused: None,
             pool: job.label(label::POOL).and_then(|pool| pool.parse().ok()),
             image,
             labels,
@@ -63,6 +69,11 @@ async fn in_job(client: &Client, job: &Job) -> Result<Vec<SandboxInfo>, Error> {
     let at = |ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms);
     Ok(members
         .into_iter()
-        .map(|member| info(Some(member.info.id), member.labels, at(member.created_at_ms)))
+        .map(|member| {
+            let mut listed = info(Some(member.info.id), member.labels, at(member.created_at_ms));
+            (listed.id.job, listed.paused) =
+                (member.info.origin.unwrap_or(listed.id.job), Some(member.paused));
+            listed
+        })
         .collect())
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::Method;
+use sbx_protocol::capability::Access;
 use sbx_protocol::exec::{Killed, Signalled, StdinState, TerminalSize};
 
 use sbx_protocol::health::feature;
@@ -26,6 +27,7 @@ const LEAST_PIECE_BYTES: usize = 256;
 pub struct Process {
     sandbox: Sandbox,
     id: ProcessId,
+    access: Access,
     /// After a restart, a dedicated server gives the same id to another command.
     boot: Option<BootId>,
     /// Taken during a write. After one that failed or was dropped, its place is unknown.
@@ -40,8 +42,8 @@ struct Writer {
 }
 
 impl Process {
-    pub(crate) fn new(sandbox: Sandbox, id: ProcessId) -> Self {
-        Self { sandbox, id, boot: None, writer: Arc::default() }
+    pub(crate) fn new(sandbox: Sandbox, id: ProcessId, access: Access) -> Self {
+        Self { sandbox, id, access, boot: None, writer: Arc::default() }
     }
 
     pub(crate) fn until_restart(self, boot: Option<BootId>) -> Self {
@@ -49,7 +51,8 @@ impl Process {
     }
 
     pub(crate) fn call(&self, method: Method, route: &str) -> Call {
-        let call = self.sandbox.call(method, &format!("/processes/{}{route}", self.id));
+        let call =
+            self.sandbox.call(self.access, method, &format!("/processes/{}{route}", self.id));
         call.repeated(Repeat::Harmless).until_restart(self.boot.clone())
     }
 

@@ -36,6 +36,7 @@ pub struct Retry {
     uncertain: bool,
     /// Cuts that are followed by no pause.
     free_attempts: u8,
+    is_for_a_stream: bool,
 }
 
 impl Retry {
@@ -46,17 +47,18 @@ impl Retry {
             backoff: FIRST_BACKOFF,
             uncertain: false,
             free_attempts: 0,
+            is_for_a_stream: false,
         }
     }
 
     /// For a stream, which may meet thousands of cuts and makes headway between them.
     pub fn eager(client: &Client) -> Self {
-        Self { free_attempts: 6, ..Self::new(client) }
+        Self { free_attempts: 6, is_for_a_stream: true, ..Self::new(client) }
     }
 
     /// The service has answered, though not yet with anything of use.
     pub fn restart_clock(&mut self, client: &Client) {
-        *self = Self { free_attempts: self.free_attempts, ..Self::new(client) };
+        *self = Self { free_attempts: self.free_attempts, ..Self::eager(client) };
     }
 
     /// Waits until `call` may be sent again, or returns what its caller is to be told.
@@ -71,9 +73,13 @@ impl Retry {
                     || (status == Some(500) && call.server().is_none())
             }
         };
-        let had_no_effect =
-            matches!(error, Error::Transport { unsent: true, .. } | Error::RateLimited { .. })
-                || error.status() == Some(StatusCode::MISDIRECTED_REQUEST);
+        let mut had_no_effect = matches!(
+            error,
+            Error::Transport { unsent: true, .. } | Error::RateLimited { .. } | Error::Moving(_)
+        ) || (self.is_for_a_stream
+            && matches!(error, Error::StaleRoute)
+            && call.allow_another_repair())
+            || error.status() == Some(StatusCode::MISDIRECTED_REQUEST);
         if call.repeat() == Repeat::Pointless {
             return Err(error);
         }
@@ -81,14 +87,19 @@ impl Retry {
         if let Some(server) = call.server().filter(|_| matches!(status, Some(502..=504)))
             && server.has_ended().await
         {
-            self.uncertain |= status != Some(503);
-            return Err(self.give_up(call, Error::JobEnded(server.job.clone())));
+            had_no_effect = status == Some(503);
+            self.uncertain |= !had_no_effect;
+            if !call.follow_the_sandbox().await.map_err(|error| self.give_up(call, error))? {
+                return Err(self.give_up(call, Error::JobEnded(server.job.clone())));
+            }
         }
-        self.uncertain |= is_uncertain;
+        self.uncertain |= is_uncertain && !had_no_effect;
         let may_repeat = call.repeat() != Repeat::Harmful;
         if !(had_no_effect || (is_uncertain && may_repeat)) {
             // These say nothing of an earlier attempt. Any other refusal is that attempt's own.
-            let is_silent = is_uncertain || matches!(status, Some(401 | 403 | 404 | 412));
+            let is_silent = is_uncertain
+                || matches!(error, Error::SandboxGone(_) | Error::StaleRoute | Error::Denied(_))
+                || matches!(status, Some(401 | 403 | 404 | 412));
             return Err(if is_silent { self.give_up(call, error) } else { error });
         }
 

@@ -1,6 +1,6 @@
 //! One job's server: learning its token and features, and noticing that it has ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,16 +8,20 @@ use http::Method;
 use sbx_io::lock;
 use sbx_protocol::PROTOCOL;
 use sbx_protocol::health::Health;
-use sbx_protocol::ids::{BootId, JobId, MemberId, Nonce};
+use sbx_protocol::identity::Route;
+use sbx_protocol::ids::{BootId, JobId, MemberId, Nonce, PoolId, SandboxId};
 use sbx_protocol::job_settings::label;
 use sbx_protocol::jobs::{Job, Stage};
 use sbx_protocol::network::Policy;
 use sbx_protocol::pool::Room;
+use sbx_protocol::signing::{KeySet, Signer};
 use sbx_protocol::token::Token;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
 use crate::call::Call;
 use crate::client::Backend;
+use crate::proof::Proof;
 use crate::retry::Repeat;
 use crate::{Client, Error, PoolOptions};
 
@@ -39,7 +43,11 @@ pub struct Server {
     pub notice: Option<String>,
     /// What a host was told to admit.
     pub capacity: u32,
+    pub pool: Option<PoolId>,
     greeting: Mutex<Greeting>,
+    signer: Mutex<Option<Signer>>,
+    /// Once a host has ended: every sandbox of its pool that had moved by then.
+    pub moved_in_its_pool: OnceCell<BTreeSet<MemberId>>,
     fate: tokio::sync::Mutex<Fate>,
     /// On a host: what one pool handle knows of it.
     pub usage: Mutex<Usage>,
@@ -54,6 +62,22 @@ pub struct Greeting {
     pub boot: Option<BootId>,
     /// Of a dedicated sandbox.
     pub network: Option<Policy>,
+    /// Of a dedicated sandbox.
+    pub route: Option<Route>,
+    pub keys: KeySet,
+}
+
+impl Greeting {
+    pub fn guess(token: Token) -> Self {
+        Self {
+            token,
+            features: Arc::new([]),
+            boot: None,
+            network: None,
+            route: None,
+            keys: KeySet::default(),
+        }
+    }
 }
 
 struct Fate {
@@ -70,7 +94,7 @@ pub struct Usage {
     /// Only a guess: the host decides.
     pub free: u32,
     /// The sandboxes that the handle made, and has not killed.
-    pub made: BTreeMap<MemberId, Token>,
+    pub made: BTreeMap<SandboxId, Arc<Proof>>,
 }
 
 impl Server {
@@ -85,12 +109,7 @@ impl Server {
             .iter()
             .find(|url| client.is_url_of(&job.id, url))
             .ok_or_else(unfit)?;
-        let guess = Greeting {
-            token: client.token().for_job(&nonce),
-            features: Arc::new([]),
-            boot: None,
-            network: None,
-        };
+        let guess = Greeting::guess(client.token().for_job(&nonce));
         let notice = job.status.message.clone().filter(|_| job.status.stage == Stage::Running);
         let notice = notice.filter(|_| client.backend == Backend::Local);
         Ok(Self::new(
@@ -99,7 +118,9 @@ impl Server {
             url,
             nonce,
             notice,
-            PoolOptions::of_host(job).per_host,
+            job.label(label::POOL)
+                .and_then(|pool| pool.parse().ok())
+                .map(|pool| (pool, PoolOptions::of_host(job).per_host)),
             guess,
         ))
     }
@@ -110,7 +131,7 @@ impl Server {
         url: &str,
         nonce: Nonce,
         notice: Option<String>,
-        capacity: u32,
+        pool_and_capacity: Option<(PoolId, u32)>,
         greeting: Greeting,
     ) -> Arc<Self> {
         let fate = Fate {
@@ -126,7 +147,10 @@ impl Server {
             url,
             nonce,
             notice,
-            capacity,
+            capacity: pool_and_capacity.as_ref().map_or(0, |(_, capacity)| *capacity),
+            pool: pool_and_capacity.map(|(pool, _)| pool),
+            signer: Mutex::default(),
+            moved_in_its_pool: OnceCell::new(),
             greeting: greeting.into(),
             fate: fate.into(),
             usage: Mutex::default(),
@@ -135,6 +159,40 @@ impl Server {
 
     pub fn greeting(&self) -> Greeting {
         lock(&self.greeting).clone()
+    }
+
+    /// What its signing keys are derived for.
+    pub fn scope(&self) -> &str {
+        self.pool.as_ref().map_or(self.nonce.as_str(), PoolId::as_str)
+    }
+
+    pub fn newest_epoch(&self) -> Option<u32> {
+        lock(&self.greeting).keys.epochs().next_back()
+    }
+
+    /// For the newest of `keys` that one of our tokens leads to.
+    pub fn signer(&self, keys: &KeySet) -> Option<Signer> {
+        let mut known = lock(&self.signer);
+        if !known
+            .as_ref()
+            .is_some_and(|known| keys.epochs().next_back() == Some(known.epoch) && keys.has(known))
+        {
+            let tokens = self.client.all_tokens();
+            let of_epoch =
+                |epoch| tokens.iter().map(move |token| Signer::derive(token, self.scope(), epoch));
+            *known = keys.epochs().rev().flat_map(of_epoch).find(|signer| keys.has(signer));
+        }
+        known.clone()
+    }
+
+    /// Of a dedicated sandbox that has just been greeted.
+    pub fn own_proof(&self) -> Arc<Proof> {
+        let Greeting { token, route, .. } = self.greeting();
+        Proof::new(self, token, route)
+    }
+
+    pub fn is_known_to_have_ended(&self) -> bool {
+        self.fate.try_lock().is_ok_and(|fate| fate.end.is_some())
     }
 
     pub fn forget_boot(&self) {
@@ -177,6 +235,8 @@ impl Server {
                     features: details.features.into(),
                     boot: details.boot,
                     network: details.network,
+                    route: details.route,
+                    keys: details.keys,
                 };
                 let used = u32::try_from(details.sandboxes).unwrap_or(u32::MAX);
                 let counted =

@@ -23,8 +23,11 @@ impl Tool {
     pub async fn start(files: Files<'_>, tool: FileTool, path: &Path) -> Result<Self, Error> {
         let command = Command::builtin(Builtin::OnFiles(tool, &text(path)));
         let command = if tool == FileTool::Unpack { command.open_stdin() } else { command };
-        let execution = files.sandbox.start(command).await.map_err(|error| files.explain(error))?;
-        Ok(Self { execution, unread: BytesMut::new(), stderr: Vec::new() })
+        files.sandbox.start(command).await.map(Self::of).map_err(|error| files.explain(error))
+    }
+
+    pub fn of(execution: Execution) -> Self {
+        Self { execution, unread: BytesMut::new(), stderr: Vec::new() }
     }
 
     pub fn process(&self) -> Result<Process, Error> {

@@ -91,7 +91,7 @@ impl Files<'_> {
     }
 }
 
-async fn pour(mut tool: Tool, mut sink: impl AsyncWrite + Unpin) -> Result<Vec<String>, Error> {
+pub async fn pour(mut tool: Tool, mut sink: impl AsyncWrite + Unpin) -> Result<Vec<String>, Error> {
     while let Some(piece) = tool.next().await? {
         sink.write_all(&piece).await?;
     }

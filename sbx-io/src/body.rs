@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
+use futures_util::future::BoxFuture;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -42,17 +43,18 @@ pub fn json_response(status: StatusCode, json: Vec<u8>) -> Response<Body> {
     response(status, "application/json", full(json))
 }
 
-/// `body`, keeping `guard` alive until it has been sent or abandoned.
-pub fn holding(body: Body, guard: impl Send + Unpin + 'static) -> Body {
-    Holding { body, _guard: guard }.boxed_unsync()
+/// `body`, which breaks off once `cut` completes. What `cut` holds lives until then, or until the
+/// body has been sent or abandoned.
+pub fn until(body: Body, cut: BoxFuture<'static, ()>) -> Body {
+    Until { body, cut: Some(cut) }.boxed_unsync()
 }
 
-struct Holding<G> {
+struct Until {
     body: Body,
-    _guard: G,
+    cut: Option<BoxFuture<'static, ()>>,
 }
 
-impl<G: Unpin> HttpBody for Holding<G> {
+impl HttpBody for Until {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -60,7 +62,14 @@ impl<G: Unpin> HttpBody for Holding<G> {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        Pin::new(&mut self.body).poll_frame(context)
+        // One that is whole already is an answer, and no stream.
+        if self.body.size_hint().exact().is_none() {
+            self.cut.take_if(|cut| cut.as_mut().poll(context).is_ready());
+        }
+        match self.cut {
+            Some(_) => Pin::new(&mut self.body).poll_frame(context),
+            None => Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into()))),
+        }
     }
 
     fn is_end_stream(&self) -> bool {

@@ -132,9 +132,15 @@ impl Channel {
     /// Also returns the peer's end, which blocks.
     pub fn pair() -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let socket = pipe::Receiver::from_owned_fd_unchecked(ours.into())?;
-        Ok((Self { socket, sending: Mutex::new(()) }, theirs.into()))
+        Ok((Self::new(ours)?, theirs.into()))
+    }
+
+    pub fn new(socket: UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self {
+            socket: pipe::Receiver::from_owned_fd_unchecked(socket.into())?,
+            sending: Mutex::new(()),
+        })
     }
 
     /// If this is cancelled in the middle of a long message, the channel is hung up.

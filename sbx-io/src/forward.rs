@@ -7,13 +7,13 @@ use hyper_util::rt::TokioIo;
 use crate::serve::Slot;
 use crate::{Body, SendError};
 
-/// Sends `request` on to `target`. After a 101, bytes flow both ways until both sides close, and
-/// `guard` lives as long.
+/// Sends `request` on to `target`. After a 101, bytes flow both ways until both sides close, or
+/// until `cut` completes.
 pub async fn forward<F: Future<Output = Result<Response<Body>, SendError>>>(
     send: impl FnOnce(Request<Body>) -> F,
     mut request: Request<Body>,
     target: Uri,
-    guard: impl Send + 'static,
+    cut: impl Future<Output = ()> + Send + 'static,
 ) -> Result<Response<Body>, SendError> {
     let caller = request
         .headers()
@@ -36,9 +36,13 @@ pub async fn forward<F: Future<Output = Result<Response<Body>, SendError>>>(
             crate::spawn(async move {
                 if let Ok((caller, backend)) = tokio::try_join!(caller, backend) {
                     let (mut caller, mut backend) = (TokioIo::new(caller), TokioIo::new(backend));
-                    let _ = tokio::io::copy_bidirectional(&mut caller, &mut backend).await;
+                    tokio::select! {
+                        biased;
+                        () = cut => {}
+                        _ = tokio::io::copy_bidirectional(&mut caller, &mut backend) => {}
+                    }
                 }
-                drop((slot, guard));
+                drop(slot);
             });
         }
         // Left alone, the caller's connection would hang, waiting to be taken over.

@@ -31,7 +31,9 @@ pub async fn forward(
         format!("http://job:{port}{path}").parse().map_err(|e| Invalid::field("path", e))?;
     // Whatever owns the port would otherwise get the key to every other job.
     request.headers_mut().remove(header::AUTHORIZATION);
-    sbx_io::forward(|request| upstream.send(request), request, target, ()).await.map_err(|error| {
-        Refusal(StatusCode::BAD_GATEWAY, format!("job {id} did not answer: {error}"))
-    })
+    sbx_io::forward(|request| upstream.send(request), request, target, std::future::pending())
+        .await
+        .map_err(|error| {
+            Refusal(StatusCode::BAD_GATEWAY, format!("job {id} did not answer: {error}"))
+        })
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::capability::Access;
 use crate::env::{self, Env};
 use crate::ids::ProcessId;
 use crate::json::Invalid;
@@ -68,6 +69,8 @@ pub struct TerminalSize {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Builtin<'a> {
     OnFiles(FileTool, &'a str),
+    /// Packs a pooled sandbox's home, with the sandbox frozen meanwhile.
+    Snapshot,
     /// Joins stdin and stdout to a port of the sandbox.
     Connect(NonZeroU16),
 }
@@ -97,10 +100,13 @@ impl FileTool {
 
 impl<'a> Builtin<'a> {
     const CONNECT: &'static str = "connect";
+    const SNAPSHOT: &'static str = "snapshot";
 
     fn parse(cmd: &'a Cmd) -> Option<Self> {
         let Cmd::Argv(argv) = cmd else { return None };
-        let [name, argument] = argv.as_slice() else { return None };
+        let [name, argument] = argv.as_slice() else {
+            return (argv == &[Self::SNAPSHOT]).then_some(Self::Snapshot);
+        };
         if name == Self::CONNECT {
             return argument.parse().ok().map(Self::Connect);
         }
@@ -110,10 +116,11 @@ impl<'a> Builtin<'a> {
 
     pub fn request(self) -> ExecRequest {
         let argv = match self {
-            Self::OnFiles(tool, path) => [tool.name().into(), path.into()],
-            Self::Connect(port) => [Self::CONNECT.into(), port.to_string()],
+            Self::OnFiles(tool, path) => vec![tool.name().into(), path.into()],
+            Self::Snapshot => vec![Self::SNAPSHOT.into()],
+            Self::Connect(port) => vec![Self::CONNECT.into(), port.to_string()],
         };
-        ExecRequest { builtin: Some(true), ..ExecRequest::new(Cmd::Argv(argv.into())) }
+        ExecRequest { builtin: Some(true), ..ExecRequest::new(Cmd::Argv(argv)) }
     }
 }
 
@@ -179,6 +186,17 @@ impl ExecRequest {
         }
     }
 
+    /// What it takes to start it, and to reach it afterwards.
+    pub fn access(&self) -> Access {
+        match self.builtin() {
+            None => Access::Exec,
+            Some(Builtin::Snapshot) => Access::Manage,
+            Some(Builtin::Connect(port)) => Access::Tcp(port),
+            Some(Builtin::OnFiles(FileTool::Unpack, _)) => Access::WriteFiles,
+            Some(Builtin::OnFiles(..)) => Access::ReadFiles,
+        }
+    }
+
     pub fn builtin(&self) -> Option<Builtin<'_>> {
         Builtin::parse(&self.cmd).filter(|_| self.builtin == Some(true))
     }
@@ -212,7 +230,7 @@ impl ExecRequest {
         if self.builtin == Some(true)
             && (self.builtin().is_none() || self.terminal.is_some() || self.user.is_some())
         {
-            let expected = "expected pack, unpack, measure or watch and a path, or connect and a port; with no terminal or user";
+            let expected = "expected pack, unpack, measure or watch and a path, connect and a port, or snapshot; with no terminal or user";
             return refuse("builtin", expected);
         }
         let within =

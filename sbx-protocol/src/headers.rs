@@ -1,4 +1,4 @@
-//! The request headers of the `keys` extension, with which a request can be repeated safely.
+//! The headers with which a request can be repeated safely, or its refusal be understood.
 
 /// A create or a command start with a key that the server remembers gets the first answer again.
 pub const KEY: &str = "idempotency-key";
@@ -10,3 +10,10 @@ pub const BOOT: &str = "x-sandbox-boot";
 pub const REPEAT_ONLY: &str = "x-sandbox-repeat-only";
 /// On an answer: it repeats an earlier one.
 pub const REPLAYED: &str = "idempotent-replayed";
+
+/// On a refusal that had no effect: a [`crate::identity::Verdict`].
+pub const VERDICT: &str = "x-sandbox-verdict";
+/// On a denial: the server's time in milliseconds, if the capability's was wrong.
+pub const TIME: &str = "x-sandbox-time";
+/// On a denial: the server's verification keys, if the capability's epoch is not among them.
+pub const KEYS: &str = "x-sandbox-keys";

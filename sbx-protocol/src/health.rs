@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::identity::Route;
 use crate::ids::BootId;
 use crate::network::Policy;
 use crate::pool::Room;
+use crate::signing::KeySet;
 
 /// The extensions to protocol 3, as `features` names them.
 pub mod feature {
@@ -25,6 +27,10 @@ pub mod feature {
     pub const TERMINAL: &str = "terminal";
     pub const USER: &str = "user";
     pub const BUILTINS: &str = "builtins";
+    pub const CAPABILITIES: &str = "capabilities";
+    pub const PAUSE: &str = "pause";
+    pub const MOVE: &str = "move";
+    pub const FORK: &str = "fork";
     pub const ALL: &[&str] = &[
         BYTES,
         STDIN,
@@ -43,6 +49,10 @@ pub mod feature {
         TERMINAL,
         USER,
         BUILTINS,
+        CAPABILITIES,
+        PAUSE,
+        MOVE,
+        FORK,
     ];
 }
 
@@ -71,6 +81,11 @@ pub struct Details {
     /// Only on a host.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub room: Option<Room>,
+    #[serde(default, skip_serializing_if = "KeySet::is_empty")]
+    pub keys: KeySet,
+    /// Only of a dedicated sandbox that has keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<Route>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -77,6 +77,7 @@ text_id!(
 BootId, "boot id", 8
 );
 text_id!(UploadId, "upload id", 8);
+text_id!(MoveId, "move id", 8);
 text_id!(PoolId, "pool id");
 
 impl PoolId {
@@ -85,7 +86,28 @@ impl PoolId {
     }
 }
 
-/// The public id of a sandbox: `<job>` if it is dedicated, `<job>.<member>` if it is pooled.
+/// Lets a type travel in JSON as the text that it parses from.
+macro_rules! serde_as_text {
+    ($($name:ty),+) => {$(
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.serialize_str(&self.to_string())
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )+};
+}
+pub(crate) use serde_as_text;
+
+serde_as_text!(SandboxId);
+
+/// The public id of a sandbox: `<job>` if it is dedicated, `<job>.<member>` if it is pooled. The job
+/// is the one that it was made in, wherever it has moved since.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SandboxId {
     pub job: JobId,

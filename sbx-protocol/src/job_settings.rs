@@ -33,6 +33,7 @@ pub mod var {
     pub const SERVER_SHA256: &str = "SBX_SERVER_SHA256";
     pub const SERVER_URL: &str = "SBX_SERVER_URL";
     pub const TOKEN: &str = "SBX_TOKEN";
+    pub const VERIFY_KEYS: &str = "SBX_VERIFY_KEYS";
 
     /// What the bootstrap reads, and keeps from the server.
     pub const OF_THE_BOOTSTRAP: [&str; 4] =

@@ -4,23 +4,27 @@
 #![forbid(unsafe_code)]
 
 pub mod bootstrap;
+pub mod capability;
 pub mod env;
 pub mod event;
 pub mod exec;
 pub mod files;
 pub mod headers;
 pub mod health;
+pub mod identity;
 pub mod ids;
 pub mod job_settings;
 pub mod jobs;
 pub mod json;
 pub mod limits;
 pub mod local;
+pub mod moves;
 pub mod network;
 pub mod os_text;
 pub mod pool;
 pub mod query;
 pub mod quota;
+pub mod signing;
 pub mod token;
 pub mod volume;
 

@@ -42,6 +42,11 @@ pub const KEYS: usize = 1_000_000;
 /// The output of a finished command that is kept for a repeated request, and of how many commands.
 pub const REPLAY_BYTES: usize = 64 * KIB;
 pub const REPLAYS: usize = 256;
+pub const CAPABILITY_LIFE: Duration = Duration::from_secs(120);
+pub const CLOCK_SKEW: Duration = Duration::from_secs(15);
+pub const VERIFICATION_KEYS: usize = 16;
+/// A manifest, which is mostly keys.
+pub const MANIFEST_BYTES: usize = 128 * MIB;
 pub const LABELS: usize = 64;
 
 pub const DEFAULT_LIST_PAGE: usize = 10_000;

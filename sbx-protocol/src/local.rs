@@ -45,3 +45,18 @@ pub struct Gateway {
     pub https_proxy: Token,
     pub authority_pem: String,
 }
+
+/// A bearer that the backend takes only at its proxy, for one job, until a time.
+pub fn proxy_bearer(token: &Token, job: &crate::ids::JobId, until_ms: u64) -> Token {
+    Token::new(format!(
+        "proxy.{until_ms}.{}",
+        token.derive(format!("sbx-proxy:{job}:{until_ms}").as_bytes()).expose()
+    ))
+}
+
+pub fn is_proxy_bearer(bearer: &str, token: &Token, job: &crate::ids::JobId, now_ms: u64) -> bool {
+    let until_ms = bearer.split('.').nth(1).and_then(|until| until.parse().ok());
+    until_ms.is_some_and(|until_ms| {
+        now_ms <= until_ms && proxy_bearer(token, job, until_ms).matches(bearer.as_bytes())
+    })
+}

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::env::{self, Env};
-use crate::ids::MemberId;
+use crate::identity::Route;
+use crate::ids::{JobId, MemberId};
 use crate::job_settings::label;
 use crate::jobs::{self, Labels};
 use crate::json::Invalid;
@@ -89,6 +90,9 @@ pub struct MemberInfo {
     pub home: String,
     pub confinement: Confinement,
     pub network: Option<Policy>,
+    /// The job in its public id, if that is another than its host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<JobId>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -96,6 +100,9 @@ pub struct NewMember {
     #[serde(flatten)]
     pub info: MemberInfo,
     pub token: Token,
+    /// Only for our own client, from a host that has verification keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<Route>,
 }
 
 /// A full host answers with no sandboxes, not with an error.
@@ -136,6 +143,8 @@ pub struct ListedMember {
     #[serde(flatten)]
     pub info: MemberInfo,
     pub created_at_ms: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }
@@ -159,4 +168,7 @@ pub struct MembersDeleted {
     pub deleted: usize,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<String>,
+    /// Those that were spared, as their capabilities were refused.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused: Vec<MemberId>,
 }

@@ -38,9 +38,13 @@ impl Token {
 
     /// The HMAC-SHA256 of `message` under this token.
     pub fn derive(&self, message: &[u8]) -> Self {
+        Self(hex::encode(self.mac(message)))
+    }
+
+    pub(crate) fn mac(&self, message: &[u8]) -> [u8; 32] {
         #[expect(clippy::expect_used, reason = "HMAC takes a key of any length")]
         let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("any key length");
-        Self(hex::encode(mac.chain_update(message).finalize().into_bytes()))
+        mac.chain_update(message).finalize().into_bytes().into()
     }
 }
 

@@ -11,11 +11,13 @@ use sbx_protocol::job_settings::var;
 use sbx_protocol::json::Invalid;
 use sbx_protocol::limits;
 use sbx_protocol::network::Policy;
+use sbx_protocol::signing::KeySet;
 use sbx_protocol::token::Token;
 
 pub struct Config {
     pub address: SocketAddr,
     pub token: Token,
+    pub keys: KeySet,
     pub host_mode: bool,
     pub network: Option<Policy>,
     pub idle_timeout: Option<Duration>,
@@ -49,6 +51,11 @@ impl Config {
         Ok(Self {
             address: SocketAddr::new(ip, number(&env, var::PORT, 0..=u16::MAX)?.unwrap_or(8000)),
             token: Token::new(token),
+            keys: env
+                .remove(var::VERIFY_KEYS)
+                .unwrap_or_default()
+                .parse()
+                .map_err(|error| Invalid::field(var::VERIFY_KEYS, error))?,
             host_mode,
             network,
             idle_timeout: idle_secs.filter(|secs| *secs > 0).map(Duration::from_secs),

@@ -6,7 +6,9 @@ use std::path::Path;
 use http::{HeaderValue, Response, StatusCode};
 use sbx_io::Body;
 use sbx_io::body::{self, ReadError};
-use sbx_protocol::exec::{START_FAILURE_HEADER, StartFailure};
+use sbx_protocol::exec::START_FAILURE_HEADER;
+use sbx_protocol::headers;
+use sbx_protocol::identity::Verdict;
 use sbx_protocol::ids::InvalidId;
 use sbx_protocol::json::{self, ErrorBody, Invalid};
 
@@ -21,12 +23,38 @@ pub struct ReadOfDirectory;
 pub struct ApiError {
     status: StatusCode,
     message: String,
-    start_failure: Option<StartFailure>,
+    headers: Vec<(&'static str, String)>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), start_failure: None }
+        Self { status, message: message.to_string(), headers: Vec::new() }
+    }
+
+    pub fn with_header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
+    pub fn verdict(verdict: Verdict, message: impl ToString) -> Self {
+        let status = match verdict {
+            Verdict::Deny => StatusCode::FORBIDDEN,
+            Verdict::RefreshRoute => StatusCode::CONFLICT,
+            Verdict::Paused | Verdict::Moving => StatusCode::LOCKED,
+        };
+        Self::new(status, message).with_header(headers::VERDICT, verdict.as_str())
+    }
+
+    pub fn replaced() -> Self {
+        Self::verdict(
+            Verdict::RefreshRoute,
+            "the capability is for another execution of this sandbox",
+        )
+    }
+
+    /// The request had no effect, and may come again.
+    pub fn is_verdict(&self) -> bool {
+        self.headers.iter().any(|(name, _)| *name == headers::VERDICT)
     }
 
     pub fn forbidden() -> Self {
@@ -55,9 +83,10 @@ impl ApiError {
     pub fn into_response(self) -> Response<Body> {
         let json = json::to_vec(&ErrorBody { error: self.message });
         let mut response = body::json_response(self.status, json);
-        if let Some(failure) = self.start_failure {
-            let value = HeaderValue::from_static(failure.as_str());
-            response.headers_mut().insert(START_FAILURE_HEADER, value);
+        for (name, value) in self.headers {
+            HeaderValue::try_from(value)
+                .map(|value| response.headers_mut().insert(name, value))
+                .ok();
         }
         response
     }
@@ -84,10 +113,14 @@ impl From<ReadError> for ApiError {
 impl From<SpawnError> for ApiError {
     fn from(error: SpawnError) -> Self {
         match error {
-            SpawnError::Program { failure, .. } => {
-                Self { start_failure: failure, ..Self::new(StatusCode::BAD_REQUEST, error) }
+            SpawnError::Program { failure: Some(failure), .. } => {
+                Self::new(StatusCode::BAD_REQUEST, error)
+                    .with_header(START_FAILURE_HEADER, failure.as_str())
             }
-            SpawnError::Cwd { .. } => Self::new(StatusCode::BAD_REQUEST, error),
+            SpawnError::Replaced => Self::replaced(),
+            SpawnError::Program { .. } | SpawnError::Cwd { .. } => {
+                Self::new(StatusCode::BAD_REQUEST, error)
+            }
             SpawnError::Machine(_) | SpawnError::Lost(_) => Self::internal(error),
         }
     }

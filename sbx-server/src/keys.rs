@@ -89,6 +89,21 @@ impl<T: Clone> Keys<T> {
         }
     }
 
+    /// Each key whose work succeeded, with its request's digest.
+    pub fn export(&self, take: &mut dyn FnMut(&Digest, &Digest, &T)) {
+        for (key, (request, outcome)) in &lock(&self.0).known {
+            if let Some(Some(Ok(done))) = outcome.get() {
+                take(key, request, done);
+            }
+        }
+    }
+
+    pub fn import(&self, key: Digest, request: Digest, done: T) {
+        let mut table = lock(&self.0);
+        table.known.insert(key, (request, Arc::new(SetOnce::new_with(Some(Some(Ok(done)))))));
+        table.ended.push_back((Instant::now(), key));
+    }
+
     pub fn forget_expired(&self) {
         let mut table = lock(&self.0);
         let is_expired = |(ended, _): &mut (Instant, Digest)| {
@@ -108,8 +123,11 @@ pub struct Ticket<T> {
 }
 
 impl<T> Ticket<T> {
+    /// A refusal that had no effect is not remembered.
     pub fn settle(&self, outcome: Result<T, ApiError>) {
-        let _ = self.outcome.set(Some(outcome));
+        if !outcome.as_ref().is_err_and(ApiError::is_verdict) {
+            let _ = self.outcome.set(Some(outcome));
+        }
     }
 }
 

@@ -8,10 +8,12 @@ pub mod linux;
 pub mod seams;
 
 mod activity;
+mod authority;
 mod commands;
 mod error;
 mod host;
 mod keys;
+mod life;
 mod network;
 
 mod paths;

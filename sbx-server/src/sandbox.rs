@@ -3,20 +3,27 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use sbx_io::lock;
 use sbx_protocol::env::Env;
+use sbx_protocol::ids::SandboxId;
 use sbx_protocol::json::Invalid;
 use sbx_protocol::network::Policy;
 
 use crate::activity::Activity;
+use crate::authority::Verified;
 use crate::commands::Commands;
 use crate::error::ApiError;
+use crate::life::{Life, Work};
 use crate::network::Network;
 use crate::seams::{Cell, Disk, Machine, Seams, on_disk};
 use crate::uploads::Uploads;
 
 pub struct Sandbox {
+    pub id: SandboxId,
+    pub life: Life,
+    pub verified: Verified,
     pub cell: Arc<dyn Cell>,
     /// In a pool, the root of the file API.
     pub home: Option<PathBuf>,
@@ -34,12 +41,16 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn new(
         seams: &Seams,
+        id: SandboxId,
         cell: Arc<dyn Cell>,
         home: Option<PathBuf>,
         env: Env,
         network: Option<Arc<Network>>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            id,
+            life: Life::new(cell.clone()),
+            verified: Verified::default(),
             network: network.into(),
             narrowing: Default::default(),
 
@@ -57,7 +68,7 @@ impl Sandbox {
     }
 
     pub async fn narrow(&self, policy: Policy, machine: &dyn Machine) -> Result<(), ApiError> {
-        let _turn = self.narrowing.lock().await;
+        let (_turn, _entered) = (self.narrowing.lock().await, self.life.enter(Work::Write).await?);
         let (current, is_pooled) = (lock(&self.network).clone(), self.home.is_some());
         let new = match current {
             // A dedicated sandbox's commands could have replaced the programs that resolve names.
@@ -85,6 +96,24 @@ impl Sandbox {
         on_disk(&self.cell.disk(), move |disk| work(disk, &owned))
             .await
             .map_err(|error| ApiError::at_path(path, &error))
+    }
+
+    /// The same for a change. A freeze waits for it, even if its caller does not.
+    pub async fn change_path<T: Send + 'static>(
+        &self,
+        path: &Path,
+        work: impl FnOnce(&dyn Disk, &Path) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let entered = self.life.enter(Work::Write).await?;
+        self.at_path(path, move |disk, path| (work(disk, path), entered).0).await
+    }
+
+    pub fn has_idled_out(&self, timeout: Option<Duration>) -> bool {
+        if self.life.is_waiting() {
+            drop(self.activity.busy());
+            return false;
+        }
+        self.activity.expired(timeout)
     }
 
     /// Drops what was kept for callers who have not come back.

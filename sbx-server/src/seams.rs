@@ -75,6 +75,15 @@ pub trait Cell: Dial {
     /// Kills the command and its descendants. Its exit is reported once they are all dead.
     async fn kill(&self, command: ProcessId);
 
+    /// Stops every process, or lets those go on that it had stopped.
+    async fn freeze(&self, is_frozen: bool) -> io::Result<()>;
+
+    /// Ends every process, and keeps the files.
+    async fn clear(&self) -> io::Result<()>;
+
+    /// From 1, and one more each time that its supervisor has been lost.
+    fn activation(&self) -> u64;
+
     fn disk(&self) -> Arc<dyn Disk>;
 
     /// `Ok` means that nothing outside `rules` is connected, or can be.
@@ -101,6 +110,8 @@ pub struct Spawn {
     pub user: Option<User>,
     /// In place of a program. `argv` is then its path alone.
     pub tool: Option<FileTool>,
+    /// No other may start it.
+    pub activation: Option<u64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -140,6 +151,8 @@ pub enum SpawnError {
     Program { program: String, cause: String, failure: Option<StartFailure> },
     #[error("cwd: cannot enter {cwd:?}: {cause}")]
     Cwd { cwd: String, cause: String },
+    #[error("the supervisor has been replaced")]
+    Replaced,
     #[error("cannot start the command: {0}")]
     Machine(String),
     #[error("the sandbox's supervisor {0}; the command may have begun, and does not run on")]

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sbx_io::{Listener, ServeLimits};
-use sbx_protocol::ids::BootId;
+use sbx_protocol::ids::{BootId, JobId, SandboxId};
+use sbx_protocol::job_settings::var;
 use sbx_protocol::limits;
 use tokio::time::Instant;
 
+use crate::authority::Authority;
 use crate::config::Config;
 use crate::host::Host;
 use crate::network::Network;
@@ -21,7 +23,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(1);
 pub struct Server {
     pub(crate) config: Config,
     pub(crate) seams: Seams,
-    pub(crate) boot: BootId,
+    pub(crate) authority: Arc<Authority>,
     pub(crate) booted: Instant,
     pub(crate) role: Role,
 }
@@ -33,23 +35,35 @@ pub(crate) enum Role {
 
 impl Server {
     pub async fn new(config: Config, seams: Seams) -> io::Result<Arc<Self>> {
+        let job = config
+            .job_env
+            .get(var::JOB_ID)
+            .and_then(|job| job.parse().ok())
+            .unwrap_or(JobId::from_random([0; 12]));
+        let authority = Authority::new(
+            job.clone(),
+            BootId::from_random(seams.random.bytes()),
+            config.keys.clone(),
+            seams.clock.clone(),
+        );
         let role = if config.host_mode {
-            Role::Host(Host::new(seams.clone(), config.capacity))
+            Role::Host(Host::new(seams.clone(), authority.clone(), config.capacity))
         } else {
             let network = Network::of(config.network.as_ref(), &*seams.machine)
                 .await
                 .map_err(io::Error::other)?;
             let cell =
                 seams.machine.whole(network.as_ref().map(|network| network.rules.clone())).await?;
-            Role::Dedicated(Sandbox::new(&seams, cell, None, config.job_env.clone(), network))
+            Role::Dedicated(Sandbox::new(
+                &seams,
+                SandboxId { job, member: None },
+                cell,
+                None,
+                config.job_env.clone(),
+                network,
+            ))
         };
-        Ok(Arc::new(Self {
-            config,
-            boot: BootId::from_random(seams.random.bytes()),
-            seams,
-            booted: Instant::now(),
-            role,
-        }))
+        Ok(Arc::new(Self { config, authority, seams, booted: Instant::now(), role }))
     }
 
     pub async fn run(self: Arc<Self>, listener: impl Listener, stop: impl Future<Output = ()>) {
@@ -84,7 +98,7 @@ impl Server {
                 Role::Host(host) => host.sweep(self.config.idle_timeout),
                 Role::Dedicated(sandbox) => {
                     sandbox.tidy();
-                    sandbox.activity.expired(self.config.idle_timeout)
+                    sandbox.has_idled_out(self.config.idle_timeout)
                 }
             };
             if idle {

@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use sbx_io::Doing;
 use tar::{Builder, EntryType, Header};
 
-use crate::{BUFFER_BYTES, PERMISSIONS};
+use crate::{BUFFER_BYTES, PERMISSIONS, STAGING_PREFIX};
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -26,6 +26,9 @@ fn walk(root: &Path, visit: Visit<'_>) -> io::Result<()> {
     while let Some((dir, dir_name)) = unread.pop() {
         for entry in fs::read_dir(&dir).doing(dir.display())? {
             let entry = entry.doing(dir.display())?;
+            if entry.file_name().as_encoded_bytes().starts_with(STAGING_PREFIX.as_bytes()) {
+                continue;
+            }
             let (path, name) = (entry.path(), dir_name.join(entry.file_name()));
             match entry.metadata().and_then(|found| visit(&path, &name, &found).map(|()| found)) {
                 Ok(found) if found.is_dir() => unread.push((path, name)),

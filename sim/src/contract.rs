@@ -15,6 +15,8 @@ pub async fn check(client: &Client, sandbox: Sandbox) -> Result<(), Error> {
     keys(client, &sandbox).await?;
     files(&sandbox).await?;
     refused_file_requests(&sandbox).await?;
+    pausing(&sandbox).await?;
+    forks(&sandbox).await?;
     lifecycle(client, sandbox).await
 }
 
@@ -159,6 +161,42 @@ async fn refused_file_requests(sandbox: &Sandbox) -> Result<(), Error> {
     assert!(matches!(files.delete("kept", false).await, Err(Error::Invalid(_))));
     assert_eq!(files.read("kept/file").await?, b"kept");
     Ok(())
+}
+
+async fn pausing(sandbox: &Sandbox) -> Result<(), Error> {
+    let generation = || sandbox.execution().map(|execution| execution.generation);
+    let mut cat =
+        sandbox.start(Command::new(["cat"]).open_stdin().timeout(Duration::from_secs(3))).await?;
+    sandbox.pause().await?;
+    sandbox.pause().await?;
+    assert!(matches!(sandbox.run(Command::shell("exit 0")).await, Err(Error::Paused)));
+    sandbox.files().write("paused", "still writable").await?;
+    assert!(cat.process()?.write_stdin("a").await?);
+    // Longer than its timeout, which stands still too.
+    assert!(tokio::time::timeout(Duration::from_millis(3200), cat.next()).await.is_err());
+
+    assert_eq!(generation(), Some(1));
+    sandbox.resume().await?;
+    sandbox.resume().await?;
+    assert_eq!((generation(), cat.next().await?), (Some(2), OutputEvent::Stdout("a".into())));
+    cat.process()?.close_stdin().await?;
+    assert!(cat.collect().await?.exit.success());
+    Ok(())
+}
+
+async fn forks(sandbox: &Sandbox) -> Result<(), Error> {
+    if sandbox.id().member.is_none() {
+        assert!(matches!(sandbox.fork(1).await, Err(Error::Invalid(_))));
+        return Ok(());
+    }
+    sandbox.files().delete("work/b", false).await?;
+    let forks = sandbox.fork(2).await?;
+    forks[0].files().write("kept/file", "changed").await?;
+    for other in [sandbox, &forks[1]] {
+        assert_eq!(other.run(Command::new(["cat", "kept/file"])).await?.stdout, b"kept");
+    }
+    assert_eq!(forks[1].files().stat("work/a/one").await?.mode, Mode::new(0o750));
+    Sandbox::kill_all(&forks).await
 }
 
 async fn lifecycle(client: &Client, sandbox: Sandbox) -> Result<(), Error> {

@@ -78,6 +78,16 @@ pub enum Action {
     Connect,
     List,
     CloseAndReopen,
+    /// During a command.
+    PauseAndResume,
+    /// One handle does that again and again, while another is in use from several tasks.
+    Churn,
+    /// During writes.
+    Move,
+    Fork,
+    RotateKey {
+        revoke: bool,
+    },
     Sleep(u64),
 }
 
@@ -87,7 +97,8 @@ impl Plan {
     pub fn generate(seed: u64) -> Self {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (clients, tasks) = (rng.random_range(2..=4), rng.random_range(2..=3));
-        let action_weights = swarm(rng, &[10, 2, 2, 3, 24, 3, 4, 1, 5, 8, 2, 3, 1, 2, 4, 2, 2]);
+        let action_weights =
+            swarm(rng, &[10, 2, 2, 3, 24, 3, 4, 1, 5, 8, 2, 3, 1, 2, 4, 2, 2, 1, 3, 1, 1, 2]);
         let steps = (0..rng.random_range(90..=130)).map(|_| {
             let kind = choose(rng, &action_weights);
             Step {
@@ -98,7 +109,7 @@ impl Plan {
         });
         let steps = steps.collect();
         let fault_weights =
-            swarm(rng, &[4, 6, 8, 4, 4, 3, 2, 8, 2, 1, 1, 2, 2, 2, 1, 2, 1, 1, 1, 1, 2, 1]);
+            swarm(rng, &[4, 6, 8, 4, 4, 3, 2, 8, 2, 1, 1, 2, 2, 2, 1, 2, 1, 1, 1, 1, 2, 2, 1]);
         let storm_ms = rng.random_range(2000..=7000);
         let faults = (0..rng.random_range(0..=40)).map(|_| {
             let kind = choose(rng, &fault_weights);
@@ -165,6 +176,11 @@ fn action(rng: &mut StdRng, kind: usize) -> Action {
         13 => Action::CloseAndReopen,
         14 => Action::Pipe { bytes: one_of(rng, [1, 300, 3000, 6000]) },
         15 => Action::Follow { lines: one_of(rng, [3, 200, 900]) },
+        16 => Action::PauseAndResume,
+        17 => Action::Churn,
+        18 => Action::Move,
+        19 => Action::Fork,
+        20 => Action::RotateKey { revoke: rng.random_bool(0.7) },
         _ => Action::Sleep(one_of(rng, [100, 500, 500, 3500])),
     }
 }
@@ -180,6 +196,8 @@ fn fault(rng: &mut StdRng, kind: usize, clients: u8) -> Fault {
             Aim::Start,
             Aim::Start,
             Aim::Stream,
+            Aim::Lifecycle,
+            Aim::Lifecycle,
             Aim::NewJob,
             Aim::Delete,
         ],
@@ -220,6 +238,7 @@ fn fault(rng: &mut StdRng, kind: usize, clients: u8) -> Fault {
         18 => Fault::ExpireCache,
         19 => Fault::TruncateCache,
         20 => Fault::EditCache,
+        21 => Fault::ServerClockJump { secs: one_of(rng, [-3600, -20, 10, 130, 3600]) },
         _ => Fault::ForeignCache,
     }
 }

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sbx_client::{Client, Seams, Timing, Token};
+use sbx_client::{Client, JobId, Seams, Timing, Token};
 use sbx_io::{Random, lock};
 use tokio::sync::mpsc;
 
-use crate::fakes::{Boot, SimClock, SimRandom, SimStore, SimTransport};
+use crate::fakes::{Boot, Mishap, SimClock, SimRandom, SimStore, SimTransport};
 use crate::faults::{Armed, Fault};
 use crate::marks::Mark;
 use crate::trace::{Entry, Event, Trace};
@@ -62,6 +62,15 @@ impl Scene {
         let _ = self.faults.send(Some(fault));
     }
 
+    /// Before the next tick. With `restarts`, only its server ends.
+    pub fn end_job(&self, job: &JobId, restarts: bool) {
+        let mishap = if restarts { Mishap::Restart } else { Mishap::End };
+        lock(&self.boots)
+            .iter()
+            .filter(|boot| boot.job == *job)
+            .for_each(|boot| boot.befall(mishap));
+    }
+
     pub fn calm(&self) {
         let _ = self.faults.send(None);
     }
@@ -95,6 +104,10 @@ impl Scene {
     pub(crate) fn record_at(&self, at: Duration, lane: &str, event: Event) {
         let at_ms = u64::try_from(at.as_millis()).unwrap_or(u64::MAX);
         lock(&self.entries).push(Entry { at_ms, lane: lane.into(), event });
+    }
+
+    pub(crate) fn entry_count(&self) -> usize {
+        lock(&self.entries).len()
     }
 
     pub(crate) fn mark(&self, lane: &str, mark: Mark) {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use sbx_client::{Error, JobId, LogEvent, SandboxId};
+use sbx_client::{Error, Identity, JobId, LogEvent, SandboxId};
+use sbx_protocol::capability::Claims;
 
 use crate::marks::Mark;
 
@@ -64,9 +65,31 @@ pub enum Event {
         op: OpId,
         bytes: Vec<u8>,
     },
+    /// The file API has written to this cell.
+    Wrote(SandboxId),
+    Served(Box<Served>),
+    /// A piece of a stream that was opened under this execution.
+    Streamed(Identity),
+    /// Its server has said that this is the execution now.
+    Installed(Identity),
+    /// This cell, a staged copy, has taken over.
+    Activated(SandboxId),
+    /// The job has said that it has no key before this epoch.
+    OldestKey(JobId, u32),
     /// No fault strikes from here on.
     Calm,
     Mark(Mark),
+}
+
+/// A request with a capability that has succeeded.
+#[derive(Debug, Clone)]
+pub struct Served {
+    pub claims: Claims,
+    pub by: JobId,
+    /// The length of the trace when it left the hub.
+    pub delivered: usize,
+    /// The server's clock then, and at the answer.
+    pub server_ms: [u64; 2],
 }
 
 #[derive(Debug, Clone)]
@@ -96,6 +119,9 @@ pub enum Intent {
     Follow(Vec<u8>),
     /// Reads the file that only this sandbox's owner writes, and only with the sandbox's id.
     Files(SandboxId),
+    /// Both then read what was written before, or meanwhile.
+    Move(SandboxId),
+    Fork(SandboxId),
     Kill(Vec<SandboxId>),
     Connect(SandboxId),
     Close,
@@ -110,9 +136,14 @@ pub enum Intent {
 pub enum Outcome {
     Done,
     Made(Vec<SandboxId>),
-    Exited { output: [Vec<u8>; 2], success: bool },
+    Exited {
+        output: [Vec<u8>; 2],
+        success: bool,
+    },
     Followed(Vec<LogEvent>),
     Read(String),
+    /// A file whose write had been acknowledged.
+    Missing(String),
     Failed(Failure, String),
 }
 
@@ -137,6 +168,10 @@ impl From<Error> for Outcome {
             Error::PoolClosed(_)
             | Error::PoolGone(_)
             | Error::FileNotFound(_)
+            | Error::Paused
+            | Error::Moving(_)
+            | Error::StaleRoute
+            | Error::ToolFailed(_)
             | Error::NotTrusted { .. } => Failure::Other,
             // The sandbox was deleted under the request.
             Error::Http { status, .. } if status.as_u16() == 500 => Failure::Other,
@@ -184,16 +219,48 @@ impl Trace {
         self.entries[index].at_ms
     }
 
-    /// Whether `sandbox` exists just before the entry at `index`. A dedicated one outlives a restart.
-    pub fn is_alive(&self, sandbox: &SandboxId, index: usize) -> bool {
-        let says = |entry: &Entry| match &entry.event {
-            Event::CellMade { sandbox: made, .. } if made == sandbox => Some(true),
-            Event::CellGone(gone) if gone == sandbox => Some(false),
-            Event::JobDown(job) | Event::JobUp { job, .. } if *job == sandbox.job => Some(false),
-            _ => None,
-        };
-        self.entries[..index].iter().rev().find_map(says).unwrap_or(false)
+    /// The job in which `sandbox` is usable just before the entry at `index`. A dedicated one
+    /// outlives a restart.
+    pub fn place_of(&self, sandbox: &SandboxId, index: usize) -> Option<&JobId> {
+        let (mut place, mut cells, mut is_new) = (None, Vec::new(), true);
+        for entry in &self.entries[..index] {
+            match &entry.event {
+                Event::CellMade { sandbox: cell, .. } if is_cell_of(cell, sandbox) => {
+                    cells.push(&cell.job);
+                    place = if std::mem::take(&mut is_new) || cell.member.is_none() {
+                        Some(&cell.job)
+                    } else {
+                        place
+                    };
+                }
+                Event::Activated(cell) if is_cell_of(cell, sandbox) => place = Some(&cell.job),
+                Event::CellGone(cell) if is_cell_of(cell, sandbox) => {
+                    cells.retain(|job| **job != cell.job)
+                }
+                Event::JobDown(ended) | Event::JobUp { job: ended, .. } => {
+                    cells.retain(|job| *job != ended)
+                }
+                _ => continue,
+            }
+            place = place.filter(|job| cells.contains(job));
+        }
+        place
     }
+
+    pub fn is_alive(&self, sandbox: &SandboxId, index: usize) -> bool {
+        self.place_of(sandbox, index).is_some()
+    }
+
+    /// Whether anyone had begun to move it by then.
+    pub fn was_to_move(&self, sandbox: &SandboxId, index: usize) -> bool {
+        let is_its_move = |entry: &Entry| matches!(&entry.event, Event::Began(_, Intent::Move(moved)) if is_cell_of(sandbox, moved));
+        self.entries[..index].iter().any(is_its_move)
+    }
+}
+
+/// A cell has the job that it is in, and a sandbox's id the job that it was made in.
+pub fn is_cell_of(cell: &SandboxId, sandbox: &SandboxId) -> bool {
+    cell.member == sandbox.member && (cell.member.is_some() || cell.job == sandbox.job)
 }
 
 fn joined(sandboxes: &[SandboxId]) -> String {
@@ -206,6 +273,8 @@ impl fmt::Display for Event {
             Self::Began(op, Intent::Create { .. }) => write!(f, "op {op}: create"),
             Self::Began(op, Intent::Run { sandbox, .. }) => write!(f, "op {op}: run in {sandbox}"),
             Self::Began(op, Intent::Spawn(sandbox)) => write!(f, "op {op}: spawn in {sandbox}"),
+            Self::Began(op, Intent::Move(sandbox)) => write!(f, "op {op}: move {sandbox}"),
+            Self::Began(op, Intent::Fork(sandbox)) => write!(f, "op {op}: fork {sandbox}"),
             Self::Began(op, Intent::Follow(_)) => write!(f, "op {op}: follow"),
             Self::Began(op, Intent::Files(sandbox)) => {
                 write!(f, "op {op}: write and read in {sandbox}")
@@ -252,6 +321,21 @@ impl fmt::Display for Event {
             Self::CellMade { sandbox, .. } => write!(f, "made {sandbox}"),
             Self::CellGone(sandbox) => write!(f, "ended {sandbox}"),
             Self::Ran { sandbox, op } => write!(f, "ran the command of op {op} in {sandbox}"),
+            Self::Ended(op, Outcome::Missing(file)) => write!(f, "op {op} did not find {file}"),
+            Self::Wrote(cell) => write!(f, "wrote in {cell}"),
+            Self::Served(served) => write!(
+                f,
+                "served {} of generation {}",
+                served.claims.identity.sandbox, served.claims.identity.generation
+            ),
+            Self::Streamed(from) => {
+                write!(f, "streamed from {} of generation {}", from.sandbox, from.generation)
+            }
+            Self::Installed(new) => {
+                write!(f, "{} is of generation {}", new.sandbox, new.generation)
+            }
+            Self::Activated(cell) => write!(f, "{cell} has taken over"),
+            Self::OldestKey(job, epoch) => write!(f, "{job} has keys from epoch {epoch}"),
             Self::Calm => f.write_str("faults stop"),
             Self::Mark(mark) => write!(f, "reached {mark:?}"),
         }

@@ -78,6 +78,7 @@ fn scenario<F: Future<Output = Outcome> + 'static>(
                 entry.event.to_string().split_once(' ').unwrap().1.to_owned()
             }
             Event::Sent(_) | Event::Answered { .. } | Event::Mark(_) => continue,
+            Event::Served(_) | Event::Streamed(_) | Event::Wrote(_) => continue,
             event => event.to_string(),
         };
         let line = format!(

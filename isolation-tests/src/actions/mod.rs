@@ -32,6 +32,8 @@ const LIFETIME: Duration = Duration::from_secs(20);
 #[derive(Serialize, Deserialize)]
 pub enum Action {
     Kernel,
+    Parent,
+    CountDescriptors,
     Idle,
     BeVictim,
     Stat(PathBuf),
@@ -86,6 +88,11 @@ pub fn perform(action: &OsStr) -> ExitCode {
     };
     let answer = match action {
         Action::Kernel => Ok(rustix::system::uname().release().to_string_lossy().into()),
+        Action::Parent => Ok(std::os::unix::process::parent_id().to_string()),
+        // Less the one that lists them.
+        Action::CountDescriptors => {
+            std::fs::read_dir("/proc/self/fd").map(|all| (all.count() - 1).to_string())
+        }
         Action::CountProcesses(uid) => processes::count(uid).map(|count| count.to_string()),
         action => attempt(action).map(|()| OK.into()),
     };
@@ -97,7 +104,9 @@ fn attempt(action: Action) -> io::Result<()> {
     let exists =
         |is_so: bool| is_so.then_some(()).ok_or(io::Error::from_raw_os_error(libc::ENOENT));
     match action {
-        Action::Kernel | Action::CountProcesses(_) => Ok(()),
+        Action::Kernel | Action::Parent | Action::CountDescriptors | Action::CountProcesses(_) => {
+            Ok(())
+        }
         Action::Idle => victim::idle(),
         Action::BeVictim => victim::be(),
         Action::Stat(path) => path.symlink_metadata().map(drop),

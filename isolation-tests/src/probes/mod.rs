@@ -3,6 +3,7 @@
 mod cleanup;
 mod control;
 mod denials;
+mod executions;
 mod policy;
 mod quotas;
 
@@ -73,7 +74,14 @@ impl Probe {
 }
 
 pub fn select(names: &[String]) -> Result<Vec<Probe>, Trouble> {
-    let groups = [denials::all(), control::all(), cleanup::all(), policy::all(), quotas::all()];
+    let groups = [
+        denials::all(),
+        control::all(),
+        executions::all(),
+        cleanup::all(),
+        policy::all(),
+        quotas::all(),
+    ];
     let mut probes: Vec<_> = groups.into_iter().flatten().collect();
     if let Some(name) = names.iter().find(|name| !probes.iter().any(|probe| probe.name == *name)) {
         return Err(Trouble::CannotRun(format!("--only: there is no probe {name}")));

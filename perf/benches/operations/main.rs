@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod floor;
+mod lifecycle;
 mod streams;
 mod wire;
 
@@ -157,6 +158,7 @@ fn main() {
     });
     modes.bench("proxied request", |sandbox| sandbox.send("GET", "/proxy/8080/", ""));
     streams::bench(&mut modes);
+    lifecycle::in_both_modes(&mut modes);
     network(&mut modes);
     modes.bench("stats", |sandbox| sandbox.send("GET", "/stats", ""));
     let offline = host.create();
@@ -164,5 +166,6 @@ fn main() {
     criterion.bench_function("narrow the network/pooled", |b| {
         b.iter(|| host.send("PUT", &route, r#"{"network":"none"}"#))
     });
+    lifecycle::on_a_host(&mut criterion, &host);
     criterion.final_summary();
 }

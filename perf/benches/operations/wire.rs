@@ -11,11 +11,17 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use sbx_io::{Dial, HttpClient, Stream, body};
+use sbx_protocol::signing::Signer;
+use sbx_protocol::token::Token;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 const TOKEN: &str = "bench";
 const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn signer() -> Signer {
+    Signer::derive(&Token::new("hf"), "bench", 0)
+}
 
 struct Server {
     process: Child,
@@ -63,6 +69,7 @@ impl Target {
             .env_clear()
             .envs([("SBX_BIND", "127.0.0.1"), ("SBX_PORT", "0"), ("PATH", "/usr/bin:/bin")])
             .envs([("SBX_TOKEN", TOKEN), ("SBX_HOST_MODE", host_mode)])
+            .env("SBX_VERIFY_KEYS", signer().public().to_string())
             .current_dir("/sbx/work")
             .stderr(Stdio::piped())
             .spawn()
@@ -95,6 +102,15 @@ impl Target {
         Self {
             server: self.server.clone(),
             prefix: format!("{}/sandboxes/{id}", self.prefix),
+            token: token.into(),
+            keys: Cell::new(None),
+        }
+    }
+
+    pub fn with_token(&self, token: &str) -> Self {
+        Self {
+            server: self.server.clone(),
+            prefix: self.prefix.clone(),
             token: token.into(),
             keys: Cell::new(None),
         }

@@ -2,6 +2,7 @@
 
 mod command;
 mod creation;
+mod lifecycle;
 
 use std::ffi::OsString;
 use std::num::NonZeroU16;
@@ -9,10 +10,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand, ValueEnum};
-use sbx_client::{Policy, PoolId};
+use sbx_client::{JobId, Policy, PoolId};
 
 pub use self::command::{CommandArgs, Foreground, Setting, Variables};
-pub use self::creation::{Map, NewPool, NewSandbox};
+pub use self::creation::{Limits, Map, NewPool, NewSandbox};
+pub use self::lifecycle::Lifecycle;
 use crate::values::{SandboxName, duration, label, signal};
 
 /// Fast, cheap sandboxes for AI agents and RL rollouts
@@ -146,6 +148,8 @@ pub enum Action {
         /// none, or what is still allowed, such as pypi.org:443,10.0.0.0/8
         policy: Policy,
     },
+    #[command(flatten)]
+    Lifecycle(Lifecycle),
     /// End sandboxes and everything in them
     #[command(alias = "rm")]
     Kill {
@@ -205,6 +209,14 @@ pub enum PoolAction {
     /// List pools
     #[command(alias = "list")]
     Ls,
+    /// Move a host's sandboxes to other hosts, so that it ends
+    Drain {
+        /// The host's job
+        host: JobId,
+        /// End their processes, which cannot move
+        #[arg(short, long)]
+        kill: bool,
+    },
     /// End a pool's hosts and their sandboxes
     #[command(alias = "rm")]
     Delete {

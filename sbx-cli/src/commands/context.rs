@@ -35,10 +35,14 @@ impl Context {
         }
     }
 
-    pub async fn sandbox(&self, name: &SandboxName) -> Result<Sandbox, Error> {
+    pub async fn client_of(&self, name: &SandboxName) -> Result<Client, Error> {
         let gone = || sbx_client::Error::SandboxGone(name.id.clone());
         let client = self.running_client().await?.ok_or_else(gone)?;
-        Ok(Sandbox::connect(&in_namespace(client, name.namespace.as_deref())?, &name.id).await?)
+        in_namespace(client, name.namespace.as_deref())
+    }
+
+    pub async fn sandbox(&self, name: &SandboxName) -> Result<Sandbox, Error> {
+        Ok(Sandbox::connect(&self.client_of(name).await?, &name.id).await?)
     }
 
     /// Says what the local backend does in place of what was named, or refuses it.

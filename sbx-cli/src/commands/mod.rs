@@ -5,6 +5,7 @@ mod copy;
 mod doctor;
 mod foreground;
 mod forward;
+mod lifecycle;
 mod limits;
 mod local;
 mod map;
@@ -77,6 +78,10 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
         Action::Ls { labels } => sandboxes::list(context, &labels).await?,
         Action::Kill { all: true, yes, .. } => sandboxes::kill_all(context, yes).await?,
         Action::Kill { ids, .. } => sandboxes::kill(context, &ids).await?,
+        Action::Lifecycle(action) => lifecycle::perform(context, action).await?,
+        Action::Pool(PoolAction::Drain { host, kill }) => {
+            return pools::drain(context, &host, kill).await;
+        }
         Action::Stats { id } => limits::stats(context, &id).await?,
         Action::Network { id, policy } => limits::narrow(context, &id, policy).await?,
         Action::Cp { src, dst } => copy::copy(context, &src, &dst).await?,

@@ -1,9 +1,9 @@
-//! `pool create`, `pool ls` and `pool delete`.
+//! `pool create`, `pool ls`, `pool drain` and `pool delete`.
 
 use std::time::Instant;
 
 use sbx_client::Error::{OutcomeUnknown, StartFailed};
-use sbx_client::{PoolId, PoolInfo, PoolOptions, SandboxPool};
+use sbx_client::{Drained, JobId, PoolId, PoolInfo, PoolOptions, SandboxPool};
 use serde_json::json;
 
 use super::Context;
@@ -77,4 +77,16 @@ pub async fn delete(context: &Context, id: &PoolId, yes: bool) -> Result<(), Err
     let hosts = pool.delete().await?;
     let record = vec![("id", json!(id)), ("hosts_terminated", json!(hosts))];
     Ok(context.format.result(record, format_args!("Deleted {id} and its {hosts} host(s)"))?)
+}
+
+/// Returns the exit code.
+pub async fn drain(context: &Context, host: &JobId, kill: bool) -> Result<u8, Error> {
+    let client =
+        context.running_client().await?.ok_or_else(|| sbx_client::Error::JobEnded(host.clone()))?;
+    let Drained { moved, failed } = SandboxPool::drain(&client, host, kill).await?;
+    context
+        .format
+        .table(["id", "host"], moved.iter().map(|(id, to)| [json!(id), json!(to)]).collect())?;
+    failed.iter().for_each(|(id, error)| report::note(format_args!("{id} stays: {error}")));
+    Ok((!failed.is_empty()).into())
 }

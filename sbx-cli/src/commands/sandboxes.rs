@@ -170,9 +170,13 @@ pub async fn list(context: &Context, labels: &[(String, String)]) -> Result<(), 
             json!(sandbox.image),
             json!(created),
             json!(sandbox.labels),
+            json!(sandbox.host),
+            json!(sandbox.paused),
         ]
     });
-    Ok(context.format.table(["id", "pool", "image", "created", "labels"], rows.collect())?)
+    Ok(context
+        .format
+        .table(["id", "pool", "image", "created", "labels", "host", "paused"], rows.collect())?)
 }
 
 /// One that cannot be killed does not spare the others.

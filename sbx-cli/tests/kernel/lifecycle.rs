@@ -112,7 +112,8 @@ async fn a_host_that_cannot_confine_does_not_start() {
         "SBX_TOKEN=t SBX_HOST_MODE=1 SBX_PORT=9001 setpriv --bounding-set=-setuid sbx-server";
     let ran = machine.try_sh(without).await;
     assert_eq!(ran.exit["exit_code"], 1);
-    assert!(ran.stderr.contains("cannot confine a sandbox: changing the uid"), "{}", ran.stderr);
+    let cause = "cannot confine a sandbox: starting a supervisor: changing the uid";
+    assert!(ran.stderr.contains(cause), "{}", ran.stderr);
     assert_eq!(machine.sh("ls /sbx/homes").await, "");
 
     let allowed = "export SBX_MIN_LANDLOCK_ABI=999; start 9001 --allow-unconfined; kill $server; field uid <new";

@@ -6,6 +6,7 @@
 mod support;
 
 mod backend;
+mod capabilities;
 mod cli;
 mod commands;
 mod confinement;
@@ -17,11 +18,14 @@ mod library;
 mod lifecycle;
 mod limits;
 mod local_jobs;
+mod moves;
 mod network;
+mod pause;
 mod pools;
 mod proxy;
 mod refusals;
 mod shell;
+mod snapshots;
 mod streams;
 mod tools;
 mod users;

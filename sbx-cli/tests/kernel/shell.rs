@@ -52,6 +52,19 @@ fn the_terminal_is_restored_however_it_ends() {
 }
 
 #[test]
+fn an_open_shell_and_its_job_survive_a_pause() {
+    let script = format!(
+        r#"{TERMINAL}
+        open; say 'kept=$((6*7)); tr a b'; running 'tr a b'
+        sbx pause -q $id >/dev/null; say a-1; sleep 0.3; t capture-pane -p | grep -c b-1 || true
+        sbx resume -q $id >/dev/null; see b-1; say a-2; see b-2
+        t send C-d; say 'echo $kept; jobs | wc -l; exit 3'; see 42; see 0; see 'left 3'
+        t kill-server"#
+    );
+    assert_in_both_modes(&script, "0");
+}
+
+#[test]
 fn no_output_is_lost_at_the_exit_or_at_a_cut() {
     let script = format!(
         r#"cat >drive.py <<'END'

@@ -134,12 +134,19 @@ impl Pool {
         let mut tokens = self.client.all_tokens().into_iter().map(|token| token.for_job(&nonce));
         let token = tokens.find(|token| token_digest(token) == entry.token_digest)?;
         let greeting = Greeting {
-            token,
             features: Arc::from(entry.features),
             boot: entry.boot,
-            network: None,
+            ..Greeting::guess(token)
         };
-        let server = Server::new(&self.client, job, &url, nonce, notice, entry.capacity, greeting);
+        let server = Server::new(
+            &self.client,
+            job,
+            &url,
+            nonce,
+            notice,
+            Some((self.id.clone(), entry.capacity)),
+            greeting,
+        );
         lock(&server.usage).free = if entry.seemed_full { 0 } else { u32::MAX };
         Some(Host {
             server,

@@ -7,7 +7,6 @@ use futures_util::future::join_all;
 use sbx_io::lock;
 use sbx_protocol::health::feature;
 use sbx_protocol::ids::JobId;
-use sbx_protocol::pool::MemberToken;
 
 use super::hosts::Host;
 use super::{Pool, SandboxPool};
@@ -68,8 +67,7 @@ impl SandboxPool {
         }
         let hosts: Vec<Host> = lock(&pool.hosts).iter().cloned().collect();
         let close = async |host: &Host| {
-            let handle =
-                |(id, token)| Sandbox::pooled(host.server.clone(), MemberToken { id, token });
+            let handle = |(id, proof)| Sandbox::at(id, host.server.clone(), proof, false);
             let made: Vec<Sandbox> =
                 lock(&host.server.usage).made.clone().into_iter().map(handle).collect();
             let killed = Sandbox::kill_all(&made).await;

@@ -51,9 +51,16 @@ impl Pool {
     async fn submit_host(&self, options: &PoolOptions) -> Result<Arc<Server>, Error> {
         let nonce = Nonce::from_random(self.client.seams.random.bytes());
         lock(&self.hosts).nonces.insert(nonce.clone());
-        let job = launch::submit(&self.client, &options.job, options.host_spec(&self.id), &nonce)
-            .await?
-            .job;
+        // So that a key which was revoked does not come back with a new host.
+        let epoch = lock(&self.hosts)
+            .iter()
+            .filter_map(|host| host.server.newest_epoch())
+            .max()
+            .unwrap_or(0);
+        let job =
+            launch::submit(&self.client, &options.job, options.host_spec(&self.id), &nonce, epoch)
+                .await?
+                .job;
         let server = Server::of_job(&self.client, &job)?;
         lock(&self.hosts).add(Host::pending(
             server.clone(),

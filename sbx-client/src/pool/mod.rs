@@ -1,6 +1,7 @@
 //! A pool: the running hosts that share a label. `docs/pools.md` explains the rules.
 
 mod cache;
+mod draining;
 mod ending;
 mod growth;
 mod hosts;
@@ -16,10 +17,12 @@ use std::sync::{Arc, Mutex};
 use sbx_io::lock;
 use sbx_protocol::ids::{JobId, PoolId};
 use sbx_protocol::job_settings::label;
+use sbx_protocol::pool::CreateRequest;
 use tokio::sync::{RwLock, SetOnce};
 
+pub use self::draining::Drained;
 pub use self::ending::Closed;
-use self::hosts::Hosts;
+use self::hosts::{Host, Hosts};
 pub use self::options::{MemberOptions, PoolOptions};
 use self::placement::Order;
 pub use self::store::{CacheStore, DirectoryStore};
@@ -180,11 +183,19 @@ impl SandboxPool {
         count: u32,
         options: MemberOptions,
     ) -> Result<Vec<Sandbox>, Error> {
-        let (pool, request) = (&self.0, options.into_request(&self.0.client, count)?);
+        self.make(&options.into_request(&self.0.client, count)?, count).await
+    }
+
+    pub(crate) async fn make(
+        &self,
+        request: &CreateRequest,
+        count: u32,
+    ) -> Result<Vec<Sandbox>, Error> {
+        let pool = &self.0;
         let _creating = pool.creating.read().await;
         pool.check_open()?;
         let mut order = Order::default();
-        let filled = pool.fill(&request, count, &mut order).await;
+        let filled = pool.fill(request, count, &mut order).await;
         if filled.is_err() && !request.labels.contains_key(label::KEY) {
             let _ = Sandbox::kill_all(&order.made).await;
         }

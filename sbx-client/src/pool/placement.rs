@@ -7,8 +7,9 @@ use futures_util::future::{join_all, try_join_all};
 use http::{Method, StatusCode};
 use sbx_io::{lock, planted};
 use sbx_protocol::health::feature;
+use sbx_protocol::ids::SandboxId;
 use sbx_protocol::job_settings::label;
-use sbx_protocol::pool::{CreateRequest, CreateResponse, ListedMember, MemberToken, NewMember};
+use sbx_protocol::pool::{CreateRequest, CreateResponse, ListedMember, NewMember};
 use tokio::time::Instant;
 
 use super::Pool;
@@ -120,17 +121,14 @@ impl Pool {
             let is_full = sandboxes.len() < count as usize;
             usage.free =
                 usage.free.min(room.map_or(if is_full { 0 } else { u32::MAX }, |room| room.free));
-            usage.made.extend(sandboxes.iter().map(|new| (new.info.id.clone(), new.token.clone())));
         }
         // What a key finds may have been narrowed since, or made with other options.
         let is_applied = |new: &NewMember| {
             new.info.network == request.network || request.labels.contains_key(label::KEY)
         };
         let are_applied = sandboxes.iter().all(is_applied);
-        let handle = |new: NewMember| {
-            Sandbox::pooled(host.clone(), MemberToken { id: new.info.id, token: new.token })
-        };
-        let sandboxes: Vec<_> = sandboxes.into_iter().map(handle).collect();
+        let sandboxes: Vec<_> =
+            sandboxes.into_iter().map(|new| Sandbox::made_on(host, new)).collect();
         // An older server ignores a policy.
         if request.network.is_some() && !are_applied {
             let _ = Sandbox::kill_all(&sandboxes).await;
@@ -205,7 +203,13 @@ async fn find_on(host: &Arc<Server>, key: &str) -> Result<Option<Sandbox>, Error
             .iter()
             .find(|member| member.labels.get(label::KEY).is_some_and(|value| value == key))
         {
-            Some(member) => Sandbox::on_host(host, &member.info.id).await.map(Some),
+            Some(ListedMember { info, .. }) => {
+                let id = SandboxId {
+                    job: info.origin.clone().unwrap_or(host.job.clone()),
+                    member: Some(info.id.clone()),
+                };
+                Sandbox::find(host, &id).await.map(Some)
+            }
             None => Ok(None),
         }
     };

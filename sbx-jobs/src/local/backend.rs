@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Method, Request, Response, StatusCode};
-use sbx_io::{Body, Doing, Random, SystemClock, SystemRandom, body};
-use sbx_protocol::jobs::Account;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use sbx_io::{Body, Clock, Doing, Random, SystemClock, SystemRandom, body};
+use sbx_protocol::jobs::{Account, parse_exposed_host};
 use sbx_protocol::json;
 use sbx_protocol::local::{
     ADDRESS_FILE, Address, BACKEND_LOCK, CLIENTS_LOCK, GATEWAY_PATH, ROOTS_DIR, STOP_PATH,
+    is_proxy_bearer,
 };
 use sbx_protocol::token::Token;
 
@@ -106,7 +107,20 @@ struct Backend {
 }
 
 impl Backend {
-    async fn handle(self: Arc<Self>, request: Request<Body>) -> Response<Body> {
+    /// The service strips it again, before the request enters the job.
+    fn own_bearer_for(&self, request: &Request<Body>) -> Option<HeaderValue> {
+        let text = |name| request.headers().get(name)?.to_str().ok();
+        let bearer = text(header::AUTHORIZATION)?.strip_prefix("Bearer ")?;
+        let (job, _) = parse_exposed_host(text(header::HOST)?)?;
+        is_proxy_bearer(bearer, &self.token, &job, SystemClock.now_ms()).then_some(())?;
+        HeaderValue::try_from(format!("Bearer {}", self.token.expose())).ok()
+    }
+
+    async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response<Body> {
+        if let Some(bearer) = self.own_bearer_for(&request) {
+            request.headers_mut().insert(header::AUTHORIZATION, bearer);
+            return self.service.clone().handle(request).await;
+        }
         let is_order = request.method() == Method::POST && self.service.caller(&request).is_some();
         match request.uri().path() {
             STOP_PATH if is_order => {

@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use http::StatusCode;
 use sbx_protocol::exec::{Builtin, ExecRequest, FileTool};
 use sbx_protocol::files::Kind;
@@ -12,7 +13,9 @@ use sbx_protocol::json::Invalid;
 use tokio::sync::Notify;
 
 use super::users;
+use crate::authority::Pass;
 use crate::error::ApiError;
+use crate::life::Work;
 use crate::paths;
 use crate::sandbox::Sandbox;
 use crate::seams::{Child, Disk, ExitStatus, SIGKILL, Spawn};
@@ -21,8 +24,18 @@ pub async fn launch(
     sandbox: &Sandbox,
     id: ProcessId,
     request: &mut ExecRequest,
+    pass: &Pass,
     stop: &Arc<Notify>,
 ) -> Result<Child, ApiError> {
+    let work = match request.builtin() {
+        Some(Builtin::Snapshot | Builtin::OnFiles(FileTool::Pack | FileTool::Measure, _)) => {
+            Work::Read
+        }
+        Some(Builtin::OnFiles(FileTool::Unpack, _)) => Work::Unpack,
+        _ => Work::Run,
+    };
+    let _entered = sandbox.life.enter(work).await?;
+    check_generation(sandbox, pass)?;
     let mut spawn = Spawn {
         id,
         argv: request.cmd.argv(),
@@ -32,9 +45,22 @@ pub async fn launch(
         terminal: request.terminal,
         user: None,
         tool: None,
+        activation: pass.activation(),
     };
     match request.builtin() {
-        Some(Builtin::Connect(port)) => return connect(sandbox, port.get(), stop.clone()).await,
+        Some(Builtin::Connect(port)) => {
+            let child = connect(sandbox, port.get(), stop.clone()).await?;
+            return check_generation(sandbox, pass).map(|()| child);
+        }
+        Some(Builtin::Snapshot) => {
+            let home = sandbox
+                .home
+                .as_ref()
+                .ok_or_else(|| Invalid::field("builtin", "only a pooled sandbox has a snapshot"))?;
+            (spawn.argv, spawn.tool) = (vec![paths::to_text(home)], Some(FileTool::Pack));
+            let (hold, child) = (sandbox.life.hold().await?, sandbox.cell.spawn(spawn).await?);
+            return Ok(Child { status: Box::pin(child.status.inspect(|_| drop(hold))), ..child });
+        }
         Some(Builtin::OnFiles(tool, path)) => {
             let path = paths::resolve(sandbox.home.as_deref(), path)?;
             sandbox.at_path(&path, move |disk, path| prepare(disk, tool, path)).await?;
@@ -54,6 +80,14 @@ pub async fn launch(
         Arc::make_mut(&mut spawn.env).extend(std::mem::take(&mut request.env));
     }
     Ok(sandbox.cell.spawn(spawn).await?)
+}
+
+/// It may have had to wait since it was admitted.
+fn check_generation(sandbox: &Sandbox, pass: &Pass) -> Result<(), ApiError> {
+    let is_ours = pass.generation().is_none_or(|named| named == sandbox.life.generation());
+    (is_ours || sbx_io::planted("only-the-sandbox-id-compared"))
+        .then_some(())
+        .ok_or_else(ApiError::replaced)
 }
 
 /// So that a bad path is refused as the file routes would refuse it.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sbx_io::planted;
+use sbx_protocol::capability::Access;
 use sbx_protocol::event::Exit;
 use sbx_protocol::exec::ExecRequest;
 use sbx_protocol::limits;
@@ -31,6 +32,8 @@ pub struct State {
     window: u64,
     /// Output from here on is owed, and the command waits for it. `None` without a caller.
     owed_from: Option<u64>,
+    /// What a capability must be for, to reach the command.
+    pub access: Option<Access>,
     pub callers: u32,
     pub is_resumable: bool,
     /// How long there may be no caller before the command is abandoned.
@@ -45,6 +48,7 @@ impl Log {
     pub fn new(request: &ExecRequest) -> Self {
         let resume = request.resume;
         Self(Arc::new(watch::Sender::new(State {
+            access: Some(request.access()),
             kept: request.log_bytes.unwrap_or(limits::DEFAULT_LOG_BYTES) as usize,
             window: resume.map_or(PLAIN_WINDOW, |resume| resume.window).into(),
             patience: Duration::from_secs(resume.map_or(0, |resume| resume.within_secs).into()),

@@ -8,14 +8,14 @@
 mod capture;
 mod input;
 mod launch;
-mod life;
 mod log;
 mod reader;
 mod registry;
+mod run;
 mod users;
 
 pub use self::input::Place;
-pub use self::life::{Command, kill, start};
 pub use self::log::Log;
 pub use self::reader::{Reader, Role, forfeited};
 pub use self::registry::{Begun, Commands};
+pub use self::run::{Command, kill, start};

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use http::StatusCode;
-use sbx_io::{Clock, lock};
+use sbx_io::{Clock, lock, planted};
+use sbx_protocol::capability::Access;
 use sbx_protocol::exec::ProcessInfo;
 use sbx_protocol::ids::ProcessId;
 use sbx_protocol::limits;
@@ -127,6 +128,46 @@ impl Commands {
                 .and_then(|index| finished.remove(index))
         };
         settled.inspect(|command| self.settle(command, true));
+    }
+
+    /// For a tool of the server's own, which is never known here.
+    pub fn spare_id(&self) -> ProcessId {
+        let mut table = lock(&self.table);
+        table.last_id += 1;
+        ProcessId(table.last_id)
+    }
+
+    pub fn is_unpacking(&self) -> bool {
+        lock(&self.table).known.values().any(|command| {
+            command.is_running() && command.log.state().access == Some(Access::WriteFiles)
+        })
+    }
+
+    /// The last id, and the keys, for a copy that is to take over.
+    pub fn export(&self) -> (u64, String) {
+        let mut records = Vec::new();
+        self.keys.export(&mut |key, request, Begun { id, pid }| {
+            records.extend([&key[..], request, &id.0.to_be_bytes(), &pid.to_be_bytes()].concat());
+        });
+        (lock(&self.table).last_id, hex::encode(records))
+    }
+
+    pub fn import(&self, last_id: u64, keys: &str) -> Option<()> {
+        lock(&self.table).last_id = last_id.min(u64::MAX / 2);
+        for record in hex::decode(keys).ok()?.chunks(44).filter(|_| !planted("move-forgets-keys")) {
+            let (key, rest) = record.split_first_chunk()?;
+            let (request, rest) = rest.split_first_chunk()?;
+            let (id, pid) = rest.split_first_chunk()?;
+            self.keys.import(
+                *key,
+                *request,
+                Begun {
+                    id: ProcessId(u64::from_be_bytes(*id)),
+                    pid: u32::from_be_bytes(pid.try_into().ok()?),
+                },
+            );
+        }
+        Some(())
     }
 
     pub fn forget_expired(&self) {

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -43,6 +44,7 @@ pub struct LinuxCell {
     zygote: Arc<Zygote>,
     role: Role,
     supervision: Mutex<Supervision>,
+    activation: AtomicU64,
     disk: Arc<LinuxDisk>,
     /// Unless its network cannot be restricted.
     gate: Option<Arc<Gate>>,
@@ -79,6 +81,7 @@ impl LinuxCell {
             zygote,
             role,
             supervision,
+            activation: AtomicU64::new(1),
             disk,
             gate,
             pooled,
@@ -124,6 +127,7 @@ impl LinuxCell {
         self.end_processes(Some(link)).await?;
         self.pooled.iter().for_each(|pooled| pooled.account.note_stop(link.verdict.get().copied()));
         *supervision = Supervision::Vacant;
+        self.activation.fetch_add(1, Relaxed);
         Ok(())
     }
 
@@ -218,6 +222,9 @@ impl Cell for LinuxCell {
     async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
         let failed = |error: io::Error| SpawnError::Machine(error.to_string());
         let link = self.live_link().await.map_err(failed)?;
+        if spawn.activation.is_some_and(|named| named != self.activation()) {
+            return Err(SpawnError::Replaced);
+        }
         let account = self.pooled.as_ref().map(|pooled| &pooled.account);
         let owner = account.map(|account| (account.uid, account.uid));
         let owner = owner.or(spawn.user.as_ref().map(|user| (user.uid, user.gid)));
@@ -257,6 +264,19 @@ impl Cell for LinuxCell {
         self.send(Request::Kill(command)).await;
     }
 
+    async fn freeze(&self, is_frozen: bool) -> io::Result<()> {
+        let Some(link) = self.link().await else { return Ok(()) };
+        link.freeze(is_frozen).await
+    }
+
+    async fn clear(&self) -> io::Result<()> {
+        self.vacate(&mut *self.supervision.lock().await).await
+    }
+
+    fn activation(&self) -> u64 {
+        self.activation.load(Relaxed)
+    }
+
     fn disk(&self) -> Arc<dyn Disk> {
         self.disk.clone()
     }
@@ -267,7 +287,7 @@ impl Cell for LinuxCell {
             return Ok(());
         }
         // A socket that is out of our reach goes only with the processes that hide it.
-        self.vacate(&mut *self.supervision.lock().await).await?;
+        self.clear().await?;
         let is_sure = self.cut(gate, &rules).await?;
         is_sure.then_some(()).ok_or_else(|| io::Error::other("a socket is still open"))
     }

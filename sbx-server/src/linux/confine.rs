@@ -22,7 +22,11 @@ pub struct Confined {
 impl Confined {
     /// One atomic step, so a fork bomb cannot outrun it.
     pub fn kill_sandbox(&self) {
-        sys::kill_all();
+        sys::signal_all(libc::SIGKILL);
+    }
+
+    pub fn stop_sandbox(&self) {
+        sys::signal_all(libc::SIGSTOP);
     }
 }
 

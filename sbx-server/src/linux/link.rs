@@ -1,13 +1,13 @@
 //! The server's end of the socket to one supervisor.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
-use rustix::process::Pid;
+
 use sbx_io::fd_passing::{Channel, Inbox};
 use sbx_io::lock;
 use sbx_protocol::ids::ProcessId;
@@ -19,6 +19,7 @@ use tokio::time::timeout;
 
 use super::invocation::{Allowance, Failure, Invocation};
 use super::messages::{Report, Request};
+use super::peer::Peer;
 use super::terminal::Master;
 use crate::seams::{Child, ExitStatus, InputPipe, OutputPipe, SIGKILL, Spawn, SpawnError};
 
@@ -26,7 +27,7 @@ use crate::seams::{Child, ExitStatus, InputPipe, OutputPipe, SIGKILL, Spawn, Spa
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Link {
-    pub supervisor: Pid,
+    pub supervisor: Peer,
     /// Set if its sandbox is to be stopped for a quota.
     pub verdict: Arc<SetOnce<Exceeded>>,
     channel: Channel,
@@ -38,6 +39,8 @@ pub struct Link {
 struct Waiting {
     starts: HashMap<ProcessId, Start>,
     exits: HashMap<ProcessId, oneshot::Sender<ExitStatus>>,
+    /// In the order in which they were asked for.
+    freezes: VecDeque<oneshot::Sender<bool>>,
 }
 
 struct Start {
@@ -47,7 +50,7 @@ struct Start {
 }
 
 impl Link {
-    pub fn new((channel, supervisor): (Channel, Pid)) -> Arc<Self> {
+    pub fn new((channel, supervisor): (Channel, Peer)) -> Arc<Self> {
         let link = Arc::new(Self {
             supervisor,
             verdict: Arc::default(),
@@ -123,6 +126,21 @@ impl Link {
         Err(error)
     }
 
+    /// A supervisor that is gone has no processes left.
+    pub async fn freeze(&self, is_frozen: bool) -> io::Result<()> {
+        let (settled, answer) = oneshot::channel();
+        lock(&self.waiting).freezes.push_back(settled);
+        self.send(Request::Freeze(is_frozen)).await;
+        tokio::select! {
+            biased;
+            _ = self.closed.wait() => Ok(()),
+            answer = timeout(PATIENCE, answer) => match answer? {
+                Ok(false) => Err(io::Error::other("its processes do not stay stopped")),
+                _ => Ok(()),
+            },
+        }
+    }
+
     pub async fn send(&self, request: Request) {
         let _ = timeout(PATIENCE, self.channel.send(&request)).await;
     }
@@ -149,6 +167,9 @@ async fn read_reports(channel: &Channel, waiting: &Mutex<Waiting>) -> io::Result
             }
             Report::NotStarted(id, error) => {
                 waiting.starts.remove(&id).map(|start| start.outcome.send(Err(error)));
+            }
+            Report::Settled(is_done) => {
+                waiting.freezes.pop_front().map(|settled| settled.send(is_done));
             }
             Report::Exited(id, status) => {
                 waiting.exits.remove(&id).map(|exit| exit.send(status));

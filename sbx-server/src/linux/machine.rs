@@ -192,6 +192,7 @@ impl Machine for LinuxMachine {
                 _ => pool::Confinement::Landlock,
             },
             network: None,
+            origin: None,
         };
         let role = Role::Pooled(confinement.clone());
         let pooled = Pooled { uids: uids.clone(), confinement, account };

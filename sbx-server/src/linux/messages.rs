@@ -33,8 +33,8 @@ pub struct Confinement {
     pub landlock_abi: u32,
 }
 
-/// The first message of the zygote and of each child: its pid, once it has taken up its role.
-pub type Ready = Result<i32, String>;
+/// From the zygote or a child, after each step of its start.
+pub type Ready = Result<(), String>;
 
 /// The end of the stream is a request too: end every process, then exit.
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,6 +42,8 @@ pub enum Request {
     Spawn(Box<Invocation>),
     Signal(ProcessId, i32),
     Kill(ProcessId),
+    /// Or with `false`, thaw.
+    Freeze(bool),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,4 +52,6 @@ pub enum Report {
     Started(ProcessId, u32),
     NotStarted(ProcessId, Failure),
     Exited(ProcessId, ExitStatus),
+    /// Whether a freeze or a thaw has succeeded.
+    Settled(bool),
 }

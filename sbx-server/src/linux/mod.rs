@@ -15,6 +15,7 @@ mod confine;
 mod descendants;
 mod disk;
 mod filters;
+mod freezer;
 mod invocation;
 mod link;
 mod machine;
@@ -23,6 +24,7 @@ mod meter;
 mod names;
 #[allow(unsafe_code)]
 mod notify;
+mod peer;
 mod preload;
 mod procfs;
 mod ruleset;

@@ -25,6 +25,7 @@ Usage: sbx-server [--allow-unconfined]
 
 Environment:
   SBX_TOKEN             The job token (required)
+  SBX_VERIFY_KEYS       The public keys of capabilities: EPOCH=HEX,...
   SBX_BIND, SBX_PORT    Where to listen [default: 0.0.0.0, 8000]
   SBX_HOST_MODE         1 for a pool's host; otherwise the job is one sandbox
   SBX_CAPACITY          Sandboxes on a host [default: 64]

@@ -18,7 +18,7 @@ use super::invocation::{Invocation, Step};
 use super::messages::{Confinement, Report, Request};
 use super::spawn::{self, Attempt, Setting, Stack};
 use super::sys::SingleThreaded;
-use super::{descendants, sys, tools};
+use super::{descendants, freezer, sys, tools};
 use crate::seams::{ExitStatus, SIGKILL};
 
 struct Pipe {
@@ -37,6 +37,8 @@ pub struct Supervisor {
     running: HashMap<ProcessId, Pid>,
     /// Not even an orphan is left.
     childless: bool,
+    /// While it is frozen: the processes that were stopped before.
+    frozen: Option<Vec<Pid>>,
     stack: Stack,
     /// For the next command's stdin, stdout and stderr. We make them, so that they belong to the
     /// sandbox and it can reopen them as `/dev/stdout`.
@@ -89,6 +91,7 @@ impl Supervisor {
             child_ended: sys::block_signals_and_watch_children()?,
             running: HashMap::new(),
             childless: true,
+            frozen: None,
             stack: Stack::new(),
             pipes: Default::default(),
         })
@@ -108,8 +111,10 @@ impl Supervisor {
     fn step(&mut self, server: &OwnedFd, inbox: &mut Inbox) -> io::Result<()> {
         // With nothing to reap or to kill, the next command's own process can wait for it.
         let mut next_command = || loop {
-            if let Request::Spawn(invocation) = inbox.receive_blocking(server).ok()? {
-                return Some(*invocation);
+            match inbox.receive_blocking(server).ok()? {
+                Request::Spawn(invocation) => return Some(*invocation),
+                Request::Freeze(_) => fd_passing::send(server, &Report::Settled(true), &[]).ok()?,
+                Request::Signal(..) | Request::Kill(_) => {}
             }
         };
         if self.childless
@@ -148,6 +153,14 @@ impl Supervisor {
                 {
                     let _ = rustix::process::kill_process_group(*pid, signal);
                 }
+            }
+            Request::Freeze(true) => {
+                self.frozen = freezer::freeze(self.confined.as_ref());
+                fd_passing::send(server, &Report::Settled(self.frozen.is_some()), &[])?;
+            }
+            Request::Freeze(false) => {
+                self.frozen.take().inspect(|was_stopped| freezer::thaw(was_stopped));
+                fd_passing::send(server, &Report::Settled(true), &[])?;
             }
             Request::Kill(id) => {
                 if let Some(leader) = self.running.get(&id) {
@@ -194,6 +207,11 @@ impl Supervisor {
         }
         // With the server's ends left open here, its input would never end.
         let ends = std::mem::take(&mut self.pipes).map(|pipe| pipe.map(|pipe| pipe.child));
+        // Fewer turns for a large copy. The kernel may refuse.
+        ends.iter()
+            .take(2)
+            .flatten()
+            .for_each(|pipe| rustix::pipe::fcntl_setpipe_size(pipe, 1 << 20).map_or((), drop));
         let stream = |index: usize| {
             ends[index].as_ref().filter(|_| invocation.pipes()[index]).unwrap_or(&self.null).as_fd()
         };

@@ -78,10 +78,10 @@ pub fn close_inherited_on_exec() -> io::Result<()> {
     Ok(())
 }
 
-/// Kills every process that this one may signal.
-pub fn kill_all() {
+/// Signals every process that this one may.
+pub fn signal_all(signal: libc::c_int) {
     // SAFETY: no memory is involved. The caller answers for whom its ids reach.
-    unsafe { libc::kill(-1, libc::SIGKILL) };
+    unsafe { libc::kill(-1, signal) };
 }
 
 /// Locks or unlocks one byte of `file` until it is closed. False if another opener holds it.

@@ -8,13 +8,13 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rustix::process::Pid;
 use sbx_io::fd_passing::{self, Channel, Inbox};
 use sbx_io::{Doing, lock, planted, planted_variable};
 
 use super::broker::Broker;
 use super::filters::{self, Filtering, Pass};
 use super::messages::{Ready, Role};
+use super::peer::Peer;
 use super::supervisor::Supervisor;
 use super::{confine, sys};
 
@@ -25,7 +25,7 @@ const READY_WAIT: Duration = Duration::from_secs(30);
 pub struct Zygote {
     is_pooled: bool,
     broker: Option<Arc<Broker>>,
-    socket: Mutex<Option<UnixStream>>,
+    socket: Mutex<Option<(UnixStream, u32)>>,
 }
 
 impl Zygote {
@@ -33,26 +33,37 @@ impl Zygote {
         Arc::new(Self { is_pooled, broker, socket: Mutex::default() })
     }
 
-    /// Returns once the child has taken up `role`.
-    pub async fn fork(&self, role: &Role) -> io::Result<(Channel, Pid)> {
-        let (ours, theirs) = Channel::pair()?;
-        self.request(role, &theirs)?;
+    /// Returns once the child has been verified and has taken up `role`. The socket to it has no
+    /// address, so nobody else can ever be at its other end.
+    pub async fn fork(&self, role: &Role) -> io::Result<(Channel, Peer)> {
+        let (first, theirs) = Channel::pair()?;
+        let zygote = self.request(role, &theirs)?;
         drop(theirs);
-        // The child says nothing more until it is asked, so this inbox can go.
-        let mut inbox = Inbox::default();
-        let ready = tokio::time::timeout(READY_WAIT, ours.receive::<Ready>(&mut inbox)).await;
-        let ready = ready.doing("starting a supervisor")?.doing("starting a supervisor")?;
-        Ok((
-            ours,
-            Pid::from_raw(ready.map_err(io::Error::other)?).ok_or(io::ErrorKind::InvalidData)?,
-        ))
+        let attach = async {
+            // The child says nothing more until it is asked, so this inbox can go.
+            let mut inbox = Inbox::default();
+            first.receive::<Ready>(&mut inbox).await?.map_err(io::Error::other)?;
+            let socket = inbox.take_fd()?;
+            let (peer, bridge) = (Peer::verify(&socket, zygote)?, Channel::new(socket.into())?);
+            bridge.send(&Ready::Ok(())).await?;
+            bridge.receive::<Ready>(&mut inbox).await?.map_err(io::Error::other)?;
+            io::Result::Ok((bridge, peer))
+        };
+        tokio::time::timeout(READY_WAIT, attach)
+            .await
+            .map_err(Into::into)
+            .flatten()
+            .doing("starting a supervisor")
     }
 
-    fn request(&self, role: &Role, socket: &OwnedFd) -> io::Result<()> {
-        let send = |zygote: &UnixStream| fd_passing::send(zygote, role, &[socket.as_fd()]);
+    /// Returns the zygote's pid.
+    fn request(&self, role: &Role, socket: &OwnedFd) -> io::Result<u32> {
+        let send = |(zygote, pid): &(UnixStream, u32)| {
+            fd_passing::send(zygote, role, &[socket.as_fd()]).map(|()| *pid)
+        };
         let mut zygote = lock(&self.socket);
         match zygote.as_ref().map(send) {
-            Some(Ok(())) => Ok(()),
+            Some(Ok(pid)) => Ok(pid),
             // Its commands may have changed the loader, and a new zygote starts out unfiltered.
             Some(lost) if self.broker.is_some() && !self.is_pooled => {
                 lost.doing("the zygote is gone")
@@ -62,9 +73,9 @@ impl Zygote {
         }
     }
 
-    fn start(&self) -> io::Result<UnixStream> {
+    fn start(&self) -> io::Result<(UnixStream, u32)> {
         let (ours, theirs) = UnixStream::pair()?;
-        Command::new("/proc/self/exe")
+        let zygote = Command::new("/proc/self/exe")
             .arg0(PROGRAM)
             .env_clear()
             .envs(planted_variable())
@@ -82,7 +93,7 @@ impl Zygote {
         if let Some(broker) = self.broker.clone().filter(|_| !planted("no-broker")) {
             broker.listen(inbox.take_fd()?)?;
         }
-        Ok(ours)
+        Ok((ours, zygote.id()))
     }
 }
 
@@ -99,7 +110,11 @@ pub fn main() -> io::Result<()> {
     let pass = match filters::install(inbox.receive_blocking(server)?) {
         // No supervisor may inherit the listener, so it is closed here.
         Ok((pass, listener)) => {
-            fd_passing::send(server, &ready(), listener.as_ref().map(AsFd::as_fd).as_slice())?;
+            fd_passing::send(
+                server,
+                &Ready::Ok(()),
+                listener.as_ref().map(AsFd::as_fd).as_slice(),
+            )?;
             pass
         }
         Err(error) => return report(server, Err(format!("installing seccomp filters: {error}"))),
@@ -118,22 +133,19 @@ pub fn main() -> io::Result<()> {
     Ok(())
 }
 
-fn ready() -> Ready {
-    Ok(rustix::process::getpid().as_raw_pid())
-}
-
 fn report(socket: impl AsFd, ready: Ready) -> io::Result<()> {
     fd_passing::send(socket, &ready, &[])
 }
 
-fn take_up(
-    process: sys::SingleThreaded,
-    role: Role,
-    socket: OwnedFd,
-    pass: Pass,
-) -> io::Result<()> {
+fn take_up(process: sys::SingleThreaded, role: Role, first: OwnedFd, pass: Pass) -> io::Result<()> {
     // Our stdin is the zygote's socket, which no confined process may hold; stdout is /dev/null.
     rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
+    // The kernel tells the server who made this one. Once confined, we could not be looked at.
+    let (socket, servers): (OwnedFd, OwnedFd) =
+        UnixStream::pair().map(|(ours, theirs)| (ours.into(), theirs.into()))?;
+    fd_passing::send(&first, &Ready::Ok(()), &[servers.as_fd()])?;
+    drop((first, servers));
+    Inbox::default().receive_blocking::<Ready>(&socket)?.map_err(io::Error::other)?;
     let supervisor = match role {
         Role::Dedicated { open_files, policed_at_abi } => {
             Supervisor::dedicated(process, open_files, policed_at_abi, pass).map(Some)
@@ -146,7 +158,7 @@ fn take_up(
     };
     match supervisor {
         Ok(supervisor) => {
-            report(&socket, ready())?;
+            report(&socket, Ok(()))?;
             supervisor.into_iter().for_each(|supervisor| supervisor.serve(&socket));
             Ok(rustix::net::shutdown(&socket, rustix::net::Shutdown::Both)?)
         }

@@ -12,8 +12,10 @@ use sbx_protocol::query::Query;
 
 use super::streams::events;
 use super::{Reply, ok, read_json, replayed};
+use crate::authority::Pass;
 use crate::commands::{self, Begun, Log, Reader};
 use crate::keys::Claim;
+use crate::life::Work;
 use crate::sandbox::Sandbox;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,9 +25,15 @@ pub enum Route {
     Signal,
 }
 
-pub async fn start(sandbox: &Arc<Sandbox>, request: Request<Body>, route: Route) -> Reply {
+pub async fn start(
+    sandbox: &Arc<Sandbox>,
+    pass: &Pass,
+    request: Request<Body>,
+    route: Route,
+) -> Reply {
     let (head, body) = request.into_parts();
     let (request, bytes): (ExecRequest, _) = read_json(body, limits::EXEC_BODY_BYTES).await?;
+    pass.require(request.access())?;
     request.check()?;
     let claim = sandbox.commands.keys.claim(&head.headers, &[&[route as u8], &bytes]).await?;
     let (log, is_repeat) = (Log::new(&request), matches!(claim, Claim::Repeat(_)));
@@ -37,7 +45,9 @@ pub async fn start(sandbox: &Arc<Sandbox>, request: Request<Body>, route: Route)
     let (cmd, tag) =
         ((route == Route::Processes).then(|| request.cmd.clone()), request.tag.clone());
     let Begun { id, pid } = match claim {
-        Claim::First(ticket) => commands::start(sandbox, request, log, ticket).await?,
+        Claim::First(ticket) => {
+            commands::start(sandbox, request, log, pass.clone(), ticket).await?
+        }
         Claim::Repeat(begun) => begun,
     };
     let response = match reader {
@@ -60,6 +70,8 @@ pub async fn signal(sandbox: &Sandbox, id: ProcessId, query: Query, headers: &He
     };
     let request: [&[u8]; 2] = [&[Route::Signal as u8, signal], &id.0.to_be_bytes()];
     if let Claim::First(ticket) = sandbox.commands.keys.claim(headers, &request).await? {
+        // A SIGCONT would undo a freeze.
+        let _entered = sandbox.life.enter(Work::Run).await?;
         sandbox.cell.signal(id, signal.into()).await;
         ticket.inspect(|ticket| ticket.settle(Ok(Begun { id, pid: command.pid })));
     }

@@ -117,13 +117,13 @@ pub async fn delete(sandbox: &Sandbox, query: Query) -> Reply {
     }
     let remove = move |disk: &dyn Disk, path: &Path| disk.remove(path, recursive);
     sandbox
-        .at_path(&path, move |disk, path| remove(disk, path).map_err(absent_below_a_file))
+        .change_path(&path, move |disk, path| remove(disk, path).map_err(absent_below_a_file))
         .await?;
     ok(&Deleted { deleted: paths::to_text(path) })
 }
 
 pub async fn mkdir(sandbox: &Sandbox, query: Query) -> Reply {
     let path = path(sandbox, &query)?;
-    sandbox.at_path(&path, |disk, path| disk.make_dirs(path)).await?;
+    sandbox.change_path(&path, |disk, path| disk.make_dirs(path)).await?;
     ok(&Created { created: paths::to_text(path) })
 }

@@ -49,7 +49,7 @@ pub async fn write(sandbox: &Sandbox, query: Query, body: Body) -> Reply {
 
 pub async fn begin_upload(sandbox: &Sandbox, query: Query) -> Reply {
     let (path, options) = target(sandbox, &query, false)?;
-    let writer = sandbox.at_path(&path, move |disk, path| disk.write(path, options)).await?;
+    let writer = sandbox.change_path(&path, move |disk, path| disk.write(path, options)).await?;
     ok(&Upload { path: paths::to_text(&path), id: sandbox.uploads.add(path, writer)? })
 }
 
@@ -66,7 +66,7 @@ pub async fn end_upload(sandbox: &Sandbox, id: UploadId, commit: bool) -> Reply 
     let path = upload.path.clone();
     let end =
         move |_: &dyn Disk, _: &Path| if commit { upload.writer.finish(None) } else { Ok(()) };
-    sandbox.at_path(&path, end).await?;
+    sandbox.change_path(&path, end).await?;
     ok(&Upload { id, path: paths::to_text(path) })
 }
 
@@ -94,14 +94,14 @@ async fn receive(
     let first = Batch::gather(&mut body, start).await?;
     let (mut end, mut is_last) = (first.end, first.is_last);
     let mut writer =
-        sandbox.at_path(path, move |disk, path| store(first, open(disk, path)?)).await?;
+        sandbox.change_path(path, move |disk, path| store(first, open(disk, path)?)).await?;
     let mut pending = if is_last { None } else { Some(Batch::gather(&mut body, end).await?) };
     while let Some(batch) = pending {
         (end, is_last) = (batch.end, batch.is_last);
         let next = async {
             if is_last { Ok(None) } else { Batch::gather(&mut body, end).await.map(Some) }
         };
-        let stored = sandbox.at_path(path, move |_, _| store(batch, writer));
+        let stored = sandbox.change_path(path, move |_, _| store(batch, writer));
         (writer, pending) = tokio::try_join!(stored, next)?;
     }
     ok(&Written { path: paths::to_text(path), size: end - start })

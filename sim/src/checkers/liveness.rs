@@ -1,6 +1,6 @@
 //! Once faults stop, work succeeds; and no sandbox or job outlives its timeouts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Verdict, require};
 use crate::plan::{HOST_IDLE, START_TIMEOUT};
@@ -37,6 +37,8 @@ fn timeouts_hold(trace: &Trace) -> Verdict {
     let ops = trace.ops();
     // For each live job: its sandboxes, with when each must be gone; and since when it has had none.
     let mut jobs = BTreeMap::new();
+    // These stay until someone has finished the move, which the audit does.
+    let mut sources = BTreeSet::new();
     for (index, event) in trace.events() {
         let now = trace.ms(index);
         for (job, (sandboxes, empty_since)) in &jobs {
@@ -46,8 +48,9 @@ fn timeouts_hold(trace: &Trace) -> Verdict {
             overdue.map_or(Ok(()), |(sandbox, _)| {
                 Err((index, format!("{sandbox} outlived its lifetime")))
             })?;
-            let is_overdue =
-                sandboxes.is_empty() && now > empty_since + HOST_IDLE.as_secs() * 1000 + SLACK_MS;
+            let is_overdue = sandboxes.is_empty()
+                && !sources.contains(job)
+                && now > empty_since + HOST_IDLE.as_secs() * 1000 + SLACK_MS;
             require(!is_overdue, index, || format!("job {job} outlived its idle timeout"))?;
         }
         match event {
@@ -65,6 +68,7 @@ fn timeouts_hold(trace: &Trace) -> Verdict {
                     .map(|(sandboxes, _)| sandboxes.insert(sandbox, lifetime.map(|ms| now + ms)));
             }
             Event::CellGone(sandbox) => {
+                sources.extend(trace.was_to_move(sandbox, index).then_some(&sandbox.job));
                 if let Some((sandboxes, empty_since)) = jobs.get_mut(&sandbox.job) {
                     sandboxes.remove(sandbox);
                     *empty_since = now;

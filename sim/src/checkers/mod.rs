@@ -5,14 +5,18 @@ mod backoff;
 mod bystanders;
 mod capacity;
 mod credentials;
+mod identity;
 mod input;
 mod leaks;
+mod leases;
 mod liveness;
 mod logs;
 mod max_hosts;
 mod misdelivery;
+mod one_copy;
 mod output;
 mod resumption;
+mod routes;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +29,10 @@ type Checker = fn(&Plan, &Trace) -> Verdict;
 pub const ALL: &[(&str, Checker)] = &[
     ("credentials", credentials::check),
     ("misdelivery", misdelivery::check),
+    ("identity", identity::check),
+    ("leases", leases::check),
+    ("routes", routes::check),
+    ("one-copy", one_copy::check),
     ("capacity", capacity::check),
     ("at-most-once", at_most_once::check),
     ("input", input::check),

@@ -1,4 +1,4 @@
-//! A caller who keeps trying loses no output while its sandbox lives.
+//! A caller who keeps trying loses no output while its sandbox lives, and stays where it is.
 
 use super::{Verdict, require};
 use crate::plan::ABSENCE;
@@ -14,9 +14,14 @@ pub fn check(_: &Plan, trace: &Trace) -> Verdict {
         // Less time than the server was told to wait, wherever in it the caller was away.
         let was_prompt =
             u128::from(trace.ms(index) - trace.ms(ops[op].began)) < ABSENCE.as_millis();
-        require(!(was_refused && was_prompt && trace.is_alive(sandbox, index)), index, || {
-            format!("op {op} came back in time, and its output was gone")
-        })?;
+        require(
+            !(was_refused
+                && was_prompt
+                && trace.is_alive(sandbox, index)
+                && !trace.was_to_move(sandbox, index)),
+            index,
+            || format!("op {op} came back in time, and its output was gone"),
+        )?;
     }
     Ok(())
 }

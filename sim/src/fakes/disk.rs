@@ -10,8 +10,45 @@ use sbx_io::lock;
 use sbx_protocol::files::{Kind, Mode};
 use sbx_server::seams::{Disk, FileReader, FileWriter, Listing, Metadata, OpenFile, WriteOptions};
 
-#[derive(Default)]
-pub struct SimDisk(Arc<Mutex<Tree>>);
+/// Told of each file that the file API writes.
+type OnWrite = Arc<dyn Fn() + Send + Sync>;
+
+pub struct SimDisk(Arc<Mutex<Tree>>, OnWrite);
+
+/// What stands in for a tar archive: names, and for a file its mode and its bytes.
+type Archive = Vec<(PathBuf, Option<(Mode, Vec<u8>)>)>;
+
+impl SimDisk {
+    pub fn new(on_write: OnWrite) -> Self {
+        Self(Arc::default(), on_write)
+    }
+
+    pub fn pack(&self, root: &Path) -> io::Result<Vec<u8>> {
+        let content = |file: &Arc<SimFile>| (*lock(&file.mode), lock(&file.bytes).clone());
+        let tree = lock(&self.0);
+        let below = tree.nodes.iter().filter_map(|(path, node)| {
+            Some((path.strip_prefix(root).ok()?.to_owned(), node.as_ref().map(content)))
+        });
+        postcard::to_stdvec(&below.collect::<Archive>()).map_err(io::Error::other)
+    }
+
+    pub fn unpack(&self, root: &Path, archive: &[u8]) -> io::Result<()> {
+        let mut tree = lock(&self.0);
+        for (name, content) in postcard::from_bytes::<Archive>(archive).map_err(io::Error::other)? {
+            tree.files_made += 1;
+            let file = |(mode, bytes)| {
+                Arc::new(SimFile {
+                    identity: tree.files_made,
+                    bytes: Mutex::new(bytes),
+                    mode: Mutex::new(mode),
+                })
+            };
+            let node = content.map(file);
+            tree.nodes.insert(root.join(name), node);
+        }
+        Ok(())
+    }
+}
 
 #[derive(Default)]
 struct Tree {
@@ -89,7 +126,7 @@ impl Disk for SimDisk {
         if options.in_place {
             tree.nodes.insert(path.clone(), Some(file.clone()));
         }
-        Ok(Arc::new(SimWriter { tree: self.0.clone(), path, file, mode }))
+        Ok(Arc::new(SimWriter { on_write: self.1.clone(), tree: self.0.clone(), path, file, mode }))
     }
 
     fn list(&self, path: &Path, after: Option<&OsStr>, limit: usize) -> io::Result<Listing> {
@@ -142,6 +179,7 @@ impl FileReader for SimFile {
 }
 
 struct SimWriter {
+    on_write: OnWrite,
     tree: Arc<Mutex<Tree>>,
     path: PathBuf,
     file: Arc<SimFile>,
@@ -161,6 +199,7 @@ impl FileWriter for SimWriter {
         if let Some(len) = truncate_to {
             lock(&self.file.bytes).resize(index(len)?, 0);
         }
+        (self.on_write)();
         *lock(&self.file.mode) = self.mode;
         lock(&self.tree).nodes.insert(self.path.clone(), Some(self.file.clone()));
         Ok(())

@@ -39,6 +39,7 @@ pub enum Mishap {
 pub struct Boot {
     pub job: JobId,
     env: Env,
+    pub clock: Arc<SimClock>,
 
     logs: Logs,
     retired: Arc<AtomicBool>,
@@ -63,11 +64,7 @@ impl Boot {
                 Arc::new(SimMachine::new(scene.clone(), self.job.clone(), self.retired.clone()));
             let server = Server::new(
                 config,
-                Seams {
-                    machine,
-                    clock: Arc::new(SimClock::default()),
-                    random: scene.random.clone(),
-                },
+                Seams { machine, clock: self.clock.clone(), random: scene.random.clone() },
             )
             .await?;
             let _ = self.listening.set(());
@@ -134,6 +131,7 @@ impl Launcher for SimLauncher {
                 .chain([(var::JOB_ID.into(), id.to_string())])
                 .collect(),
             logs,
+            clock: Arc::default(),
             retired: Arc::default(),
             mishap: Mutex::default(),
             listening: SetOnce::new(),

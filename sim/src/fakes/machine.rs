@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use sbx_io::{Dial, Stream, lock};
+use sbx_protocol::exec::FileTool;
 use sbx_protocol::health::Landlock;
 use sbx_protocol::ids::{JobId, MemberId, ProcessId, SandboxId};
 use sbx_protocol::network::Rules;
@@ -17,7 +18,7 @@ use sbx_protocol::pool::{Confinement, MemberInfo};
 use sbx_protocol::quota::{Quota, Stats};
 use sbx_server::seams::{Cell, Child, Disk, ExitStatus, Machine, SIGKILL, Spawn, SpawnError};
 use tokio::io::duplex;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 
 use super::disk::SimDisk;
@@ -50,9 +51,12 @@ impl SimMachine {
         home: &str,
         order: Option<OpId>,
     ) -> io::Result<Arc<dyn Cell>> {
-        let disk = Arc::new(SimDisk::default());
-        disk.make_dirs(Path::new(home))?;
         let (scene, id) = (self.scene.clone(), SandboxId { job: self.job.clone(), member });
+        let (witness, written) = (scene.clone(), id.clone());
+        let disk = Arc::new(SimDisk::new(Arc::new(move || {
+            witness.record(written.job.as_str(), Event::Wrote(written.clone()))
+        })));
+        disk.make_dirs(Path::new(home))?;
         scene.record(self.job.as_str(), Event::CellMade { sandbox: id.clone(), order });
         Ok(Arc::new(SimCell {
             scene,
@@ -60,6 +64,8 @@ impl SimMachine {
             home: home.into(),
             disk,
             running: Mutex::new(Some(BTreeMap::new())),
+            is_frozen: watch::Sender::new(false),
+            activation: AtomicU64::new(1),
         }))
     }
 }
@@ -109,6 +115,7 @@ impl Machine for SimMachine {
                 home,
                 confinement: Confinement::Landlock,
                 network: None,
+                origin: None,
             },
         ))
     }
@@ -121,6 +128,8 @@ struct SimCell {
     disk: Arc<SimDisk>,
     /// The way to signal each command. `None` once destroyed.
     running: Mutex<Option<BTreeMap<ProcessId, oneshot::Sender<i32>>>>,
+    is_frozen: watch::Sender<bool>,
+    activation: AtomicU64,
 }
 
 #[async_trait]
@@ -133,17 +142,24 @@ impl Dial for SimCell {
 #[async_trait]
 impl Cell for SimCell {
     async fn spawn(&self, spawn: Spawn) -> Result<Child, SpawnError> {
+        let deleted = || SpawnError::Machine("the sandbox has been deleted".into());
+        lock(&self.running).as_ref().ok_or_else(deleted)?;
         let cwd = Path::new(&self.home).join(spawn.cwd.as_deref().unwrap_or(""));
         self.disk.lstat(&cwd).map_err(|error| SpawnError::Cwd {
             cwd: spawn.cwd.clone().unwrap_or_default(),
             cause: error.to_string(),
         })?;
-        if spawn.terminal.is_some() || spawn.tool.is_some() {
-            return Err(SpawnError::Machine("terminals and tools are not simulated".into()));
+        if spawn.terminal.is_some()
+            || matches!(spawn.tool, Some(FileTool::Watch | FileTool::Measure))
+        {
+            return Err(SpawnError::Machine("terminals and watches are not simulated".into()));
+        }
+        if spawn.activation.is_some_and(|named| named != self.activation()) {
+            return Err(SpawnError::Replaced);
         }
         let script = Script::parse(&spawn, self.disk.clone(), cwd)?;
         let (signaller, signalled) = oneshot::channel();
-        let deleted = || SpawnError::Machine("the sandbox has been deleted".into());
+
         lock(&self.running).as_mut().ok_or_else(deleted)?.insert(spawn.id, signaller);
         if let Some(op) = script.op() {
             self.scene.record(self.id.job.as_str(), Event::Ran { sandbox: self.id.clone(), op });
@@ -158,11 +174,25 @@ impl Cell for SimCell {
         });
         let ((from_stdout, stdout), (from_stderr, stderr)) =
             (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
+        // A tool that starts during a freeze runs.
+        let mut is_frozen = Some(self.is_frozen.subscribe()).filter(|_| spawn.tool.is_none());
+        let mut run = Box::pin(script.run(Stdio { stdin, stdout, stderr, on_read }));
+        let run = async move {
+            let Some(is_frozen) = &mut is_frozen else { return run.await };
+            loop {
+                drop(is_frozen.wait_for(|is_frozen| !is_frozen).await);
+                tokio::select! {
+                    biased;
+                    true = async { is_frozen.wait_for(|is_frozen| *is_frozen).await.is_ok() } => {}
+                    code = &mut run => return code,
+                }
+            }
+        };
         let process = tokio::spawn(async move {
             tokio::select! {
                 biased;
                 signal = signalled => ExitStatus::Signal(signal.unwrap_or(SIGKILL)),
-                code = script.run(Stdio { stdin, stdout, stderr, on_read }) => ExitStatus::Code(code),
+                code = run => ExitStatus::Code(code),
             }
         });
         Ok(Child {
@@ -183,6 +213,23 @@ impl Cell for SimCell {
         self.signal(command, SIGKILL).await;
     }
 
+    async fn freeze(&self, is_frozen: bool) -> io::Result<()> {
+        sleep(WORK).await;
+        self.is_frozen.send_replace(is_frozen);
+        Ok(())
+    }
+
+    async fn clear(&self) -> io::Result<()> {
+        lock(&self.running).iter_mut().for_each(BTreeMap::clear);
+        sleep(WORK).await;
+        self.activation.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn activation(&self) -> u64 {
+        self.activation.load(Ordering::Relaxed)
+    }
+
     fn disk(&self) -> Arc<dyn Disk> {
         self.disk.clone()
     }
@@ -193,7 +240,11 @@ impl Cell for SimCell {
     }
 
     async fn stats(&self) -> io::Result<Stats> {
-        let processes = lock(&self.running).as_ref().map_or(0, BTreeMap::len) as u64;
+        let processes = lock(&self.running)
+            .iter()
+            .flatten()
+            .filter(|(_, signaller)| !signaller.is_closed())
+            .count() as u64;
         Ok(Stats { processes, ..Stats::default() })
     }
 

@@ -3,13 +3,15 @@
 
 use std::fmt::Write;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use sbx_protocol::exec::StartFailure;
 use sbx_server::seams::{Disk, Spawn, SpawnError};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+
+use super::disk::SimDisk;
 
 const PROGRAMS: [&str; 5] = ["cat", "echo", "exit", "seq", "sleep"];
 
@@ -39,17 +41,20 @@ impl Stdio {
 
 pub struct Script {
     lines: Vec<Vec<String>>,
-    disk: Arc<dyn Disk>,
+    disk: Arc<SimDisk>,
     cwd: PathBuf,
 }
 
 impl Script {
-    pub fn parse(spawn: &Spawn, disk: Arc<dyn Disk>, cwd: PathBuf) -> Result<Self, SpawnError> {
+    pub fn parse(spawn: &Spawn, disk: Arc<SimDisk>, cwd: PathBuf) -> Result<Self, SpawnError> {
         let expand = |word: &str| match word.strip_prefix('$') {
             Some(name) => spawn.env.get(name).cloned().unwrap_or_default(),
             None => word.to_owned(),
         };
         let lines = match spawn.argv.as_slice() {
+            [path] if spawn.tool.is_some() => {
+                spawn.tool.iter().map(|tool| vec![tool.name().into(), path.clone()]).collect()
+            }
             [shell, _, script] if shell == "/bin/sh" => script
                 .split(';')
                 .map(|line| line.split_whitespace().map(expand).collect())
@@ -84,6 +89,16 @@ impl Script {
             let (words, sink) = match words.as_slice() {
                 ["exit", code] => return code.parse().unwrap_or(2),
                 ["cat"] if stdio.cat().await.is_ok() => continue,
+                ["unpack", root] => {
+                    let mut archive = Vec::new();
+                    let Some(stdin) = &mut stdio.stdin else { return 1 };
+                    return stdin
+                        .read_to_end(&mut archive)
+                        .await
+                        .and_then(|_| self.disk.unpack(Path::new(root), &archive))
+                        .is_err()
+                        .into();
+                }
                 [words @ .., ">&2"] => (words, &mut stdio.stderr),
                 words => (words, &mut stdio.stdout),
             };
@@ -103,6 +118,7 @@ impl Script {
             ["cat", path] => {
                 output = self.disk.open(&self.cwd.join(path))?.reader.read_at(0, usize::MAX)?
             }
+            ["pack", root] => output = self.disk.pack(Path::new(root))?,
             ["sleep", secs] => {
                 tokio::time::sleep(Duration::from_secs_f64(
                     secs.parse().map_err(io::Error::other)?,

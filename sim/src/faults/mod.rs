@@ -4,6 +4,7 @@ mod cache;
 mod proxy;
 mod strike;
 mod wire;
+mod witness;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -55,6 +56,10 @@ pub enum Fault {
     ClockJump {
         secs: i64,
     },
+    /// Of one job.
+    ServerClockJump {
+        secs: i64,
+    },
     /// Sixteen minutes pass on every wall clock.
     ExpireCache,
     TruncateCache,
@@ -96,6 +101,8 @@ pub enum Aim {
     Stream,
     /// Of pooled sandboxes, or a host's retirement.
     Delete,
+    /// A pause, a resume, a step of a move, or the lookup of a route.
+    Lifecycle,
     NewJob,
     Cancel,
     Health,
@@ -125,6 +132,7 @@ pub const KINDS: &[&str] = &[
     "reply-lost",
     "scheduling-failed",
     "scheduling-slow",
+    "server-clock-jump",
     "server-restarted",
     "stall",
     "token-rotated",

@@ -15,6 +15,7 @@ use sbx_protocol::pool::{CreateResponse, Room};
 use sbx_protocol::{SERVER_PORT, headers, json};
 use tokio::time::sleep;
 
+use super::witness::Witness;
 use super::{Aim, Harm};
 use crate::Scene;
 use crate::fakes::SimClock;
@@ -47,6 +48,9 @@ fn aim_of(request: &Request<Bytes>) -> Aim {
         ("POST", [.., "exec" | "processes"]) => Aim::Start,
         ("DELETE", ["v1", "sandboxes", _]) | ("POST", ["v1", "host", _]) => Aim::Delete,
         (_, [.., "stdin" | "ack" | "output"]) => Aim::Stream,
+        (_, [.., "pause" | "resume" | "move" | "fork"] | ["v1", "host", "sandboxes", ..]) => {
+            Aim::Lifecycle
+        }
         ("POST", ["api", "jobs", _]) => Aim::NewJob,
         ("POST", [.., "cancel"]) => Aim::Cancel,
         ("GET", ["health"]) => Aim::Health,
@@ -63,7 +67,7 @@ fn refusal(status: u16) -> Response<Body> {
 }
 
 /// Lets `change` rewrite a successful JSON answer.
-async fn with_json<T: serde::de::DeserializeOwned + serde::Serialize>(
+pub(super) async fn with_json<T: serde::de::DeserializeOwned + serde::Serialize>(
     response: Response<Body>,
     change: impl FnOnce(&mut T),
 ) -> Response<Body> {
@@ -187,7 +191,11 @@ impl Front {
         let (aim, job, uri) = (aim_of(&request), job_of(&request), request.uri().to_string());
         let is_list = request.method() == Method::GET && uri.contains("label=");
 
-        let response = self.hub.clone().handle(request.map(body::full)).await;
+        let witness = job.as_ref().map(|job| Witness::of(&self.scene, job, &request));
+        let mut response = self.hub.clone().handle(request.map(body::full)).await;
+        if let Some(witness) = witness {
+            response = witness.see(response).await;
+        }
         let mark = |mark| self.scene.mark(HUB, mark);
         if response.headers().contains_key(headers::REPLAYED) {
             mark(if aim == Aim::Create { Mark::CreateReplayed } else { Mark::CommandReplayed });

@@ -89,6 +89,14 @@ pub async fn strike(
                 struck("clock-jump", &name);
             }
         }
+        Fault::ServerClockJump { secs } => {
+            let live: Vec<_> =
+                lock(&scene.boots).iter().filter(|boot| boot.is_up()).cloned().collect();
+            if let Some(boot) = scene.pick(&live) {
+                boot.clock.jump(secs);
+                struck("server-clock-jump", boot.job.as_str());
+            }
+        }
         Fault::ExpireCache => {
             scene.store.let_time_pass(16 * 60);
             struck("cache-expired", "");

@@ -13,7 +13,7 @@ use crate::plan::Action;
 use crate::trace::{Failure, Intent, OpId, Outcome};
 
 /// The first word tells the fake machine whose command it is.
-fn script(op: OpId, lines: u32, sleep_ms: u64) -> Command {
+pub(super) fn script(op: OpId, lines: u32, sleep_ms: u64) -> Command {
     let secs = Duration::from_millis(sleep_ms).as_secs_f64();
     Command::shell(format!("echo {op}; seq {lines}; sleep {secs}; echo end"))
 }
@@ -24,6 +24,20 @@ fn output_of_script(op: OpId, lines: u32) -> Vec<u8> {
 
 fn exited(Output { stdout, stderr, exit }: Output) -> Outcome {
     Outcome::Exited { output: [stdout, stderr], success: exit.success() }
+}
+
+/// Each file holds the same. The fake disk of a dedicated sandbox does not outlive a restart.
+pub(super) async fn read_back(sandbox: &Sandbox, files: &[String]) -> Result<Outcome, Error> {
+    let mut outcome = Outcome::Done;
+    for file in files {
+        outcome = match sandbox.files().read(file).await {
+            Err(Error::FileNotFound(_)) if sandbox.id().member.is_some() => {
+                return Ok(Outcome::Missing(file.clone()));
+            }
+            content => Outcome::Read(String::from_utf8_lossy(&content?).into()),
+        };
+    }
+    Ok(outcome)
 }
 
 impl User {
@@ -48,6 +62,20 @@ impl User {
                 };
                 self.op(run(2), twice).await
             }
+            Action::PauseAndResume => {
+                let during =
+                    self.op(run(2), async |op| sandbox.run(script(op, 2, 1300)).await.map(exited));
+                tokio::join!(biased; during, self.pause_and_resume(&sandbox, 1)).0
+            }
+            Action::Churn => self.churn(&sandbox).await,
+            Action::Move => self.carry(&sandbox).await,
+            Action::Fork => self.fork(&sandbox).await,
+            Action::RotateKey { revoke } => {
+                self.op(Intent::Other("rotate"), async |_| {
+                    sandbox.rotate_key(revoke).await.map(|_| Outcome::Done)
+                })
+                .await
+            }
             Action::Pipe { bytes } => self.pipe(&sandbox, bytes).await,
             Action::Follow { lines } => self.follow(&sandbox, lines).await,
             Action::Spawn { sleep_ms } => {
@@ -56,11 +84,9 @@ impl User {
                 self.op(Intent::Spawn(id.clone()), spawn).await
             }
             Action::Files => {
-                let write_and_read = async |_| {
-                    sandbox.files().write("owner", id.to_string()).await?;
-                    Ok(Outcome::Read(
-                        String::from_utf8_lossy(&sandbox.files().read("owner").await?).into(),
-                    ))
+                let write_and_read = async |op| {
+                    sandbox.files().write(format!("f{op}"), id.to_string()).await?;
+                    read_back(&sandbox, &[format!("f{op}")]).await
                 };
                 self.op(Intent::Files(id.clone()), write_and_read).await
             }

@@ -1,6 +1,7 @@
 //! Running a [`Plan`]. It records what each caller asked for and was told, and judges nothing.
 
 mod inside;
+mod lifecycle;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -57,6 +58,7 @@ impl Plan {
             scene: world.scene().clone(),
             options: PoolOptions { job, per_host: self.per_host, max_hosts: self.max_hosts },
             all_sandboxes: RefCell::default(),
+            disturbed: RefCell::default(),
             ops: Cell::new(0),
         });
         let mut clients = BTreeMap::<u8, BTreeMap<u8, Vec<Action>>>::new();
@@ -95,6 +97,8 @@ struct Shared {
     options: PoolOptions,
     /// With how many tokens the account had when each was made.
     all_sandboxes: RefCell<Vec<(SandboxId, usize)>>,
+    /// Those that anyone has begun to pause or move.
+    disturbed: RefCell<Vec<SandboxId>>,
     ops: Cell<OpId>,
 }
 
@@ -132,6 +136,7 @@ impl User {
     }
 
     async fn audit(&self) -> turmoil::Result {
+        self.wake_all().await?;
         self.op(Intent::Audit, async |_| self.pool().info().await.map(|_| Outcome::Done)).await;
         let finale = async |op| loop {
             match self.pool().sandbox(member(op)).await {

@@ -115,15 +115,34 @@ pub fn online(script: &str) -> String {
 /// like it, and `run` runs a script in its directory `$dir`. Both must print `expected`.
 #[track_caller]
 pub fn assert_in_both_modes(script: &str, expected: &str) {
+    for place in ["", "--pool $(sbx pool create -q)"] {
+        assert_eq!(with_a_sandbox(place, script), expected, "{place}");
+    }
+}
+
+/// The same for one sandbox, of the pool `$pool`.
+#[track_caller]
+pub fn in_a_pool_of(per_host: u32, script: &str) -> String {
+    with_a_sandbox(
+        &format!("--pool ${{pool:=$(sbx pool create -q --per-host {per_host})}}"),
+        script,
+    )
+}
+
+#[track_caller]
+fn with_a_sandbox(place: &str, script: &str) -> String {
     const PRELUDE: &str = r#"id=$(sbx create -q $place)
         dir=$(sbx exec $id -- sh -c 'echo "$HOME"')
         run() { sbx exec $id -w $dir -- bash -euo pipefail -c "$1"; }
-        await() { for _ in $(seq 1500); do eval "$1" && return; sleep 0.02; done; echo "never: $1" >&2; return 1; }"#;
-    for place in ["place=", r#"place="--pool $(sbx pool create -q)""#] {
-        let user = User::root();
-        std::fs::write(user.path("cutter.py"), include_str!("cutter.py")).unwrap();
-        assert_eq!(user.sh(&format!("{place}\n{PRELUDE}\n{script}")), expected, "{place}");
-    }
+        await() { for _ in $(seq 1500); do eval "$1" && return; sleep 0.02; done; echo "never: $1" >&2; return 1; }
+        field() { python3 -c "import json, sys; print(json.load(sys.stdin)$1)"; }
+        # Leaves the headers in a file of this name, and sets `url`.
+        grant() { sbx grant $id $1 >$1 2>said; url=$(grep -o 'http://.*' said); }
+        # The status and the verdict.
+        try() { curl -so /dev/null -w '%{http_code} %header{x-sandbox-verdict}\n' -H @$1 "$url$2" "${@:3}" | xargs; }"#;
+    let user = User::root();
+    std::fs::write(user.path("cutter.py"), include_str!("cutter.py")).unwrap();
+    user.sh(&format!("place=\"{place}\"\n{PRELUDE}\n{script}"))
 }
 
 /// From here on, `sbx` reaches the backend through a proxy that cuts every connection within

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,7 @@ use super::Broker;
 use super::handle::Handle;
 use crate::linux::meter::Account;
 use crate::linux::notify::Call;
+use crate::linux::peer::Peer;
 use crate::linux::{procfs, sys};
 
 /// Calls of one sandbox that may be blocked in threads of ours.
@@ -40,7 +41,7 @@ pub struct Gate {
     broker: Arc<Broker>,
     /// Only in a pool.
     account: Option<Arc<Account>>,
-    supervisor: AtomicI32,
+    supervisor: Mutex<Option<Peer>>,
     workers: AtomicU32,
     state: Mutex<State>,
 }
@@ -80,11 +81,11 @@ impl Gate {
         rules: Option<Rules>,
     ) -> Self {
         let state = Mutex::new(State { rules, ..State::default() });
-        Self { broker, account, supervisor: AtomicI32::new(0), workers: AtomicU32::new(0), state }
+        Self { broker, account, supervisor: Mutex::default(), workers: AtomicU32::new(0), state }
     }
 
-    pub fn follow(&self, supervisor: Pid) {
-        self.supervisor.store(supervisor.as_raw_pid(), Relaxed);
+    pub fn follow(&self, supervisor: Peer) {
+        *lock(&self.supervisor) = Some(supervisor);
     }
 
     pub(super) fn make_socket(&self, call: &Call, owner: (u32, u32)) {
@@ -227,11 +228,10 @@ impl Gate {
                 };
                 missing.extend(found.is_none_or(|file| file.st_ino != *inode).then_some(*inode));
             }
-            let supervisor =
-                Pid::from_raw(self.supervisor.load(Relaxed)).filter(|_| !missing.is_empty());
+            let supervisor = lock(&self.supervisor).filter(|_| !missing.is_empty());
             let threads = supervisor
                 .into_iter()
-                .flat_map(procfs::descendants)
+                .flat_map(Peer::descendants)
                 .map(|pid| procfs::living_thread(pid).0);
             let files = threads.flat_map(|pid| {
                 procfs::open_files(pid).map(move |(fd, file)| (pid, fd, file.st_ino))

@@ -10,7 +10,8 @@ use tokio::sync::SetOnce;
 
 use super::Gauge;
 use super::readings::{self, Nameless, Processes};
-use crate::linux::{procfs, sys};
+use crate::linux::peer::Peer;
+use crate::linux::sys;
 
 const MIB: u64 = 1024 * 1024;
 /// What a command that cleans up an overfull home may add to it.
@@ -26,7 +27,7 @@ pub struct Account {
 #[derive(Default)]
 struct State {
     /// The supervisor, and where to say that its sandbox is to be stopped.
-    run: Option<(Pid, Arc<SetOnce<Exceeded>>)>,
+    run: Option<(Peer, Arc<SetOnce<Exceeded>>)>,
     processes: Processes,
     nameless: Nameless,
     home_bytes: u64,
@@ -81,7 +82,7 @@ impl Account {
 
     /// Once a command has started, so that no reading takes the sandbox for idle. `verdict` is set
     /// once the sandbox is to be stopped.
-    pub fn follow(&self, supervisor: Pid, verdict: &Arc<SetOnce<Exceeded>>) {
+    pub fn follow(&self, supervisor: Peer, verdict: &Arc<SetOnce<Exceeded>>) {
         let mut state = lock(&self.state);
         state.may_have_changed = true;
         if !verdict.initialized() {
@@ -215,7 +216,7 @@ impl Account {
 
     fn pids(&self) -> Vec<Pid> {
         let supervisor = lock(&self.state).run.as_ref().map(|(supervisor, _)| *supervisor);
-        supervisor.map(procfs::descendants).unwrap_or_default()
+        supervisor.map(Peer::descendants).unwrap_or_default()
     }
 
     fn read_processes(&self, pids: &[Pid], rough_up_to: u64) {

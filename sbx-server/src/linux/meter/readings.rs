@@ -9,6 +9,7 @@ use rustix::process::Pid;
 use sbx_protocol::quota::Stats;
 
 use crate::linux::disk::walk_home;
+use crate::linux::peer::Peer;
 use crate::linux::procfs::{self, field};
 
 const KIB: u64 = 1024;
@@ -111,8 +112,8 @@ pub fn memory(processes: Processes, nameless: Nameless) -> u64 {
     processes.private_bytes + processes.shared_bytes.max(nameless.memory_bytes)
 }
 
-pub fn of_dedicated(supervisor: Option<Pid>) -> Stats {
-    let mut pids = supervisor.map(procfs::descendants).unwrap_or_default();
+pub fn of_dedicated(supervisor: Option<Peer>) -> Stats {
+    let mut pids = supervisor.map(Peer::descendants).unwrap_or_default();
     // The next command's process, made ahead.
     pids.retain(|pid| procfs::read(*pid, "comm") != "sbx-supervisor\n");
     let found = processes(&pids, None, 0);

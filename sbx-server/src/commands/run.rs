@@ -18,6 +18,7 @@ use super::capture::Capture;
 use super::input::Input;
 use super::log::{Log, State};
 use super::{Begun, launch};
+use crate::authority::Pass;
 use crate::error::ApiError;
 use crate::keys::Ticket;
 use crate::sandbox::Sandbox;
@@ -88,6 +89,7 @@ pub async fn start(
     sandbox: &Arc<Sandbox>,
     request: ExecRequest,
     log: Log,
+    pass: Pass,
     ticket: Option<Ticket<Begun>>,
 ) -> Result<Begun, ApiError> {
     let id = sandbox.commands.admit()?;
@@ -95,7 +97,7 @@ pub async fn start(
     // In a task of its own, so that a caller who disconnects cannot orphan it half started.
     // Its first step is taken here, so that the command is on its way before that task is.
     let mut task: BoxFuture<'static, ()> =
-        Box::pin(run(sandbox.clone(), id, request, log, ticket, started));
+        Box::pin(run(sandbox.clone(), id, request, log, pass, ticket, started));
     if task.as_mut().now_or_never().is_none() {
         tokio::spawn(task);
     }
@@ -120,6 +122,7 @@ async fn run(
     id: ProcessId,
     mut request: ExecRequest,
     log: Log,
+    pass: Pass,
     ticket: Option<Ticket<Begun>>,
     started: oneshot::Sender<Result<Begun, ApiError>>,
 ) {
@@ -130,7 +133,7 @@ async fn run(
     let (busy, began, stop) = (sandbox.activity.busy(), Instant::now(), Arc::new(Notify::new()));
     let (has_caller, time_limit) = (log.state().callers > 0, request.time_limit());
     let Child { pid, stdin, output, terminal, status } =
-        match launch::launch(&sandbox, id, &mut request, &stop).await {
+        match launch::launch(&sandbox, id, &mut request, &pass, &stop).await {
             Ok(child) => child,
             Err(error) => {
                 sandbox.commands.note_end();
@@ -230,7 +233,11 @@ async fn wait(
     time_limit: Option<Duration>,
 ) -> Exit {
     let in_time = match time_limit {
-        Some(limit) => timeout(limit, &mut status).await.ok(),
+        Some(limit) => tokio::select! {
+            biased;
+            status = &mut status => Some(status),
+            () = sandbox.life.sleep_awake(limit) => None,
+        },
         None => Some((&mut status).await),
     };
     let status = match in_time {

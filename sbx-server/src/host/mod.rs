@@ -1,118 +1,82 @@
 //! A pool's host: the registry of its sandboxes, with exact capacity, eviction and retirement.
 
+mod creation;
+mod forks;
+mod moves;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use sbx_io::{lock, planted};
-use sbx_protocol::env::Env;
-use sbx_protocol::ids::MemberId;
-use sbx_protocol::job_settings::label;
-
+use sbx_protocol::capability::Access;
+use sbx_protocol::ids::{JobId, MemberId};
+use sbx_protocol::moves::Phase;
 use sbx_protocol::pool::{
-    CreateRequest, ListedMember, MemberInfo, MemberToken, MembersDeleted, NewMember, Room,
+    CreateRequest, ListedMember, MemberToken, MembersDeleted, NewMember, Room,
 };
 use sbx_protocol::token::Token;
 use tokio::time::Instant;
 
+use self::moves::Ended;
 use crate::activity::{Activity, Busy};
+use crate::authority::{Authority, Pass, deny, is_capability};
 use crate::error::ApiError;
-use crate::keys::{Keys, Ticket};
-use crate::network::Network;
+use crate::keys::Keys;
 use crate::sandbox::Sandbox;
-use crate::seams::{PROXY_DIR, Seams, TMP_DIR};
-
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::seams::Seams;
 
 pub struct Host {
     seams: Seams,
+    authority: Arc<Authority>,
     capacity: u32,
     /// One holder a slot: taken before a sandbox is built, given back once it is torn down.
     slots: Activity,
     registry: Mutex<Registry>,
     pub keys: Keys<Vec<MemberId>>,
-    /// Held while a sandbox with a caller's key is looked for and built.
+    /// Held while a sandbox with a caller's key, or a staged copy, is looked for and built.
     keyed_create: tokio::sync::Mutex<()>,
 }
 
 struct Registry {
+    job: JobId,
     members: BTreeMap<MemberId, Member>,
     retired: bool,
+    /// Oldest first.
+    ended_moves: Vec<Ended>,
 }
 
 struct Member {
     sandbox: Arc<Sandbox>,
     listed: ListedMember,
     token: Token,
-    idle_timeout: Option<Duration>,
+    options: CreateRequest,
     expires: Option<Instant>,
-    _slot: Busy,
+    slot: Option<Busy>,
 }
 
 impl Host {
-    pub fn new(seams: Seams, capacity: u32) -> Arc<Self> {
+    pub fn new(seams: Seams, authority: Arc<Authority>, capacity: u32) -> Arc<Self> {
         let retired = seams.machine.was_retired() && !planted("restart-forgets-retirement");
-        let (slots, registry) =
-            (Activity::new(), Mutex::new(Registry { members: BTreeMap::new(), retired }));
+        let (slots, registry) = (
+            Activity::new(),
+            Mutex::new(Registry {
+                job: authority.job.clone(),
+                members: BTreeMap::new(),
+                retired,
+                ended_moves: Vec::new(),
+            }),
+        );
         Arc::new(Self {
             seams,
+            authority,
             capacity,
             slots,
             registry,
             keys: Keys::new(),
             keyed_create: Default::default(),
         })
-    }
-
-    /// Builds as many of the requested sandboxes as there is room for, or on an error none.
-    pub async fn create(
-        self: &Arc<Self>,
-        request: CreateRequest,
-        ticket: Option<Ticket<Vec<MemberId>>>,
-    ) -> Result<Vec<MemberId>, ApiError> {
-        let host = self.clone();
-        // In a task of its own, so that a caller who disconnects leaves nothing half built.
-        let task = sbx_io::run_apart(async move {
-            let made = host.find_or_build(&request).await;
-            ticket.inspect(|ticket| ticket.settle(made.clone()));
-            made
-        });
-        task.await.map_err(ApiError::internal)?
-    }
-
-    async fn find_or_build(&self, request: &CreateRequest) -> Result<Vec<MemberId>, ApiError> {
-        let Some(key) = request.labels.get(label::KEY) else {
-            return self.build_all(request).await;
-        };
-        let _turn = self.keyed_create.lock().await;
-        let has_key = |member: &&Member| member.listed.labels.get(label::KEY) == Some(key);
-        let found = lock(&self.registry)
-            .members
-            .values()
-            .find(has_key)
-            .map(|member| member.listed.info.id.clone());
-        match found {
-            Some(id) => Ok(vec![id]),
-            None => self.build_all(request).await,
-        }
-    }
-
-    async fn build_all(&self, request: &CreateRequest) -> Result<Vec<MemberId>, ApiError> {
-        let network = Network::of(request.network.as_ref(), &*self.seams.machine).await?;
-        let mut built = Vec::new();
-        for slot in self.reserve(request.count.unwrap_or(1)) {
-            match self.build(request, network.clone(), slot).await {
-                Ok(member) => built.push(member),
-                Err(error) => {
-                    tear_down(built).await;
-                    return Err(ApiError::internal(format!("cannot create a sandbox: {error}")));
-                }
-            }
-        }
-        let ids: Vec<_> = built.iter().map(|member| member.listed.info.id.clone()).collect();
-        lock(&self.registry).members.extend(ids.iter().cloned().zip(built));
-        Ok(ids)
     }
 
     fn reserve(&self, count: u32) -> Vec<Busy> {
@@ -149,37 +113,6 @@ impl Host {
         Ok(self.room_in(&registry))
     }
 
-    async fn build(
-        &self,
-        request: &CreateRequest,
-        network: Option<Arc<Network>>,
-        slot: Busy,
-    ) -> io::Result<Member> {
-        let Seams { machine, clock, random } = &self.seams;
-        let (id, rules) = (
-            MemberId::from_random(random.bytes()),
-            network.as_ref().map(|network| network.rules.clone()),
-        );
-        let (cell, info) = machine.confine(&id, request.quota(), rules).await?;
-        let mut env = scrubbed_env(&info);
-        env.extend(machine.preload().map(|library| ("LD_PRELOAD".into(), library.into())));
-        env.extend(request.env.clone());
-        Ok(Member {
-            sandbox: Sandbox::new(&self.seams, cell, Some(info.home.clone().into()), env, network),
-            listed: ListedMember {
-                info,
-                created_at_ms: clock.now_ms(),
-                labels: request.labels.clone(),
-            },
-            token: Token::from_random(random.bytes()),
-            idle_timeout: request.idle_timeout_secs.filter(|s| *s > 0).map(Duration::from_secs),
-            expires: request
-                .max_lifetime_secs
-                .map(|secs| Instant::now() + Duration::from_secs(secs)),
-            _slot: slot,
-        })
-    }
-
     /// Those of `ids` that still exist. Their idle clocks start again, as their caller has only
     /// now learned of them.
     pub fn hand_over(&self, ids: &[MemberId]) -> Vec<NewMember> {
@@ -187,16 +120,43 @@ impl Host {
         let members = ids.iter().filter_map(|id| registry.members.get(id));
         let new = |member: &Member| {
             drop(member.sandbox.activity.busy());
-            NewMember { info: member.listed().info, token: member.token.clone() }
+            self.describe(member)
         };
         members.map(new).collect()
     }
 
-    /// The sandbox, if `token` is its own. It cannot be evicted while the [`Busy`] lives.
-    pub fn open(&self, id: &MemberId, token: &[u8]) -> Option<(Arc<Sandbox>, Busy)> {
+    fn describe(&self, member: &Member) -> NewMember {
+        NewMember {
+            info: member.listed().info,
+            token: member.token.clone(),
+            route: self.authority.route(&member.sandbox),
+        }
+    }
+
+    /// The sandbox, if `token` is its own or a capability for its execution.
+    pub fn admit(&self, id: &MemberId, token: &[u8]) -> Result<(Arc<Sandbox>, Pass), ApiError> {
         let registry = lock(&self.registry);
-        let member = registry.members.get(id).filter(|member| member.token.matches(token))?;
-        Some((member.sandbox.clone(), member.sandbox.activity.busy()))
+        match (registry.members.get(id), is_capability(token)) {
+            (Some(member), true) => {
+                Ok((member.sandbox.clone(), self.authority.admit(token, &member.sandbox)?))
+            }
+            (Some(member), false) if member.token.matches(token) => {
+                Ok((member.sandbox.clone(), Pass(None)))
+            }
+            (_, false) => Err(ApiError::forbidden()),
+            (None, true) => {
+                let named = &self.authority.read(token, None)?.identity;
+                let was_here =
+                    (&named.job, &named.boot) == (&self.authority.job, &self.authority.boot);
+                Err(match was_here && registry.departure(id).is_none() {
+                    _ if named.sandbox.member.as_ref() != Some(id) => {
+                        deny("the capability is for another sandbox")
+                    }
+                    true => ApiError::forbidden(),
+                    false => ApiError::replaced(),
+                })
+            }
+        }
     }
 
     /// For the holder of the job's token.
@@ -209,7 +169,12 @@ impl Host {
     }
 
     pub fn list(&self) -> Vec<ListedMember> {
-        lock(&self.registry).members.values().map(Member::listed).collect()
+        lock(&self.registry)
+            .members
+            .values()
+            .filter(|member| !member.is_staged())
+            .map(Member::listed)
+            .collect()
     }
 
     pub fn len(&self) -> usize {
@@ -226,6 +191,7 @@ impl Host {
         MembersDeleted {
             deleted: members.len(),
             errors: tear_down(members.into_values().collect()).await,
+            refused: Vec::new(),
         }
     }
 
@@ -234,19 +200,19 @@ impl Host {
         if planted("batch-delete-takes-all") {
             return Ok(self.delete_all().await);
         }
-        let members: Vec<Member> = {
-            let members = &mut lock(&self.registry).members;
-            let is_wrong = |MemberToken { id, token }: &MemberToken| {
-                members
-                    .get(id)
-                    .is_some_and(|member| !member.token.matches(token.expose().as_bytes()))
-            };
-            if doomed.iter().any(is_wrong) {
-                return Err(ApiError::forbidden());
+        let (mut admitted, mut refused) = (Vec::new(), Vec::new());
+        for MemberToken { id, token } in doomed {
+            let token = token.expose().as_bytes();
+            match self.admit(id, token).and_then(|(_, pass)| pass.require(Access::Manage)) {
+                Ok(()) => admitted.push(id),
+                Err(error) if error.is_verdict() => refused.push(id.clone()),
+                Err(error) if self.get(id).is_some() => return Err(error),
+                Err(_) => {}
             }
-            doomed.iter().filter_map(|member| members.remove(&member.id)).collect()
-        };
-        Ok(MembersDeleted { deleted: members.len(), errors: tear_down(members).await })
+        }
+        let members: Vec<Member> =
+            admitted.into_iter().filter_map(|id| lock(&self.registry).members.remove(id)).collect();
+        Ok(MembersDeleted { deleted: members.len(), errors: tear_down(members).await, refused })
     }
 
     /// Evicts sandboxes that are idle or too old. Returns whether the host is to exit: it has
@@ -258,7 +224,9 @@ impl Host {
             member.sandbox.tidy();
             let is_too_old = member.expires.is_some_and(|at| at <= Instant::now())
                 && !planted("lifetime-ignored");
-            is_too_old || member.sandbox.activity.expired(member.idle_timeout)
+            let idle_timeout =
+                member.options.idle_timeout_secs.filter(|secs| *secs > 0).map(Duration::from_secs);
+            is_too_old || member.sandbox.has_idled_out(idle_timeout)
         });
         for (_, member) in ended {
             drop(sbx_io::run_apart(member.destroy()));
@@ -277,8 +245,13 @@ impl Host {
 impl Member {
     fn listed(&self) -> ListedMember {
         let mut listed = self.listed.clone();
-        listed.info.network = self.sandbox.policy();
+        (listed.info.network, listed.paused) =
+            (self.sandbox.policy(), self.sandbox.life.is_paused());
         listed
+    }
+
+    fn is_staged(&self) -> bool {
+        self.sandbox.life.phase().0 == Phase::Staged
     }
 
     async fn destroy(self) -> Option<String> {
@@ -298,18 +271,4 @@ async fn tear_down(members: Vec<Member>) -> Vec<String> {
         errors.extend(ended.await.unwrap_or_else(|error| Some(error.to_string())));
     }
     errors
-}
-
-fn scrubbed_env(MemberInfo { id, home, .. }: &MemberInfo) -> Env {
-    let variables = [
-        ("HOME", home.clone()),
-        ("TMPDIR", format!("{home}/{TMP_DIR}")),
-        ("TMUX_TMPDIR", format!("{home}/{TMP_DIR}")),
-        ("USER", format!("sbx-{id}")),
-        ("LOGNAME", format!("sbx-{id}")),
-        ("SBX_SANDBOX_ID", id.to_string()),
-        ("SBX_PROXY_DIR", format!("{home}/{PROXY_DIR}")),
-        ("PATH", format!("{home}/.local/bin:{SYSTEM_PATH}")),
-    ];
-    variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
