@@ -35,3 +35,13 @@ fn a_rotation_keeps_them_and_a_revocation_or_a_new_supervisor_does_not() {
         run 'echo ran'; try manage /stats"#;
     assert_in_both_modes(script, "1\n200\n2\n403 deny\n200\nran\n409 refresh-route");
 }
+
+#[test]
+fn a_slow_request_does_not_reach_a_command_that_starts_meanwhile() {
+    let script = r#"grant read; next=$(sbx spawn -q $id -- true); next=p-$((${next#p-} + 1))
+        { await '[ -s out ]'; echo intruder; } | curl -sv -H @read -H Expect: -XPOST -T- "$url/processes/$next/stdin" >/dev/null 2>trace & early=$!
+        await 'grep -q "^> POST" trace'; sleep 0.3
+        { await '[ -e sent ]'; echo owner; } | sbx exec $id -- sh -c 'echo ready; cat' >out & owner=$!
+        wait $early || true; touch sent; wait $owner; cat out"#;
+    assert_in_both_modes(script, "ready\nowner");
+}

@@ -115,7 +115,8 @@ fn map_gives_each_line_a_fresh_sandbox_and_never_a_shell() {
     // Someone else holds one of the four places.
     let other = user.sh("sbx create -q --pool $(sbx pool ls -q)");
     assert_eq!(user.sh(&format!("seq 100 | {map} -- true | grep -c '\"exit_code\":0'")), "100");
-    let most = user.sh(&format!("seq 6 | {map} -j 2 -- sh -c 'sleep 0.2; pgrep -c -f ^sh' | grep -oP 'stdout\":\"\\K\\d+' | sort -n | tail -1"));
+    // By uid, as a shell's child is a shell too until it executes its program.
+    let most = user.sh(&format!("seq 6 | {map} -j 2 -- sh -c 'sleep 0.2; ps -C sh -o uid= | sort -u | wc -l' | grep -oP 'stdout\":\"\\K\\d+' | sort -n | tail -1"));
     assert_eq!(most, "2");
     user.assert_fails(&format!("printf 'a\\0b\\n' | {map} -- true"), 1, "line 1 holds a NUL");
     assert_eq!(user.sh("sbx ls -q"), other);

@@ -69,11 +69,13 @@ pub fn resize(sandbox: &Sandbox, id: ProcessId, query: &Query) -> Reply {
 pub async fn stdin(sandbox: &Sandbox, id: ProcessId, query: Query, body: Body) -> Reply {
     let (close, offset) = (query.flag("close")?.unwrap_or(false), offset(&query)?);
     let place = query.get("writer", "a 64-bit number")?.map(|writer| Place { writer, offset });
+    // Before the body: a capability was checked against no command that starts later.
+    let command = sandbox.commands.get(id);
     let bytes = body::collect(body, limits::STDIN_PIECE_BYTES, limits::BODY_STALL).await?;
     if place.is_some() && sandbox.commands.log(id).is_ok_and(|log| log.state().is_forfeited) {
         return Err(forfeited());
     }
-    let Some(command) = sandbox.commands.get(id) else {
+    let Some(command) = command else {
         return ok(&StdinState { id, open: false, offset: None });
     };
     // A writer that can tell how far it came is answered in any case, so that silence means a cut.
