@@ -33,9 +33,9 @@ sim *args:
     cargo run --locked --release -p sbx-sim -- run {{ args }}
 
 # Turn on each planted bug in turn; passes only if the simulator catches them all
-sim-bugs:
+sim-bugs *args:
     RUSTFLAGS='--cfg tokio_unstable --cfg sbx_planted_bugs' \
-        cargo run --locked --profile sim --target-dir target/planted -p sbx-sim -- bugs
+        cargo run --locked --profile sim --target-dir target/planted -p sbx-sim -- bugs "$@"
 
 # Prove the isolation guarantees where this stands, as root; arguments go to sbx-isolation
 isolation *args: (dist "sbx-isolation")

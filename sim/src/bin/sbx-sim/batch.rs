@@ -36,7 +36,7 @@ impl Tally {
 
 /// Runs `seeds` in order, until `is_enough` says so.
 pub fn tally(
-    seeds: Range<u64>,
+    seeds: impl Iterator<Item = u64> + Send,
     bug: Option<&str>,
     is_enough: impl Fn(&Tally) -> bool + Sync,
 ) -> io::Result<Tally> {

@@ -2,11 +2,13 @@
 
 use std::io;
 
-use sbx_sim::checkers;
+use sbx_sim::faults::Fault;
+use sbx_sim::plan::Action;
+use sbx_sim::{Plan, checkers};
 
 use crate::batch::{self, Tally};
 
-const BUGS: &[(&str, &str)] = &[
+pub const BUGS: &[(&str, &str)] = &[
     ("429-ignored", "backoff"),
     ("addressee-unchecked", "misdelivery"),
     ("batch-delete-takes-all", "bystanders"),
@@ -41,13 +43,30 @@ const BUGS: &[(&str, &str)] = &[
     ("unknown-create-placed-again", "leaks"),
 ];
 
+/// Few plans can show some bugs, and the others are not worth running.
+fn can_show(bug: &str, plan: &Plan) -> bool {
+    match bug {
+        "first-page-only" => {
+            plan.page_size.zip(plan.max_hosts).is_some_and(|(page, most)| page <= most as usize)
+        }
+        // A pooled sandbox does not outlast its server.
+        "restart-unnoticed" => {
+            plan.faults.iter().any(|(_, fault)| matches!(fault, Fault::RestartServer))
+                && plan.steps.iter().any(|step| matches!(step.action, Action::CreateDedicated))
+        }
+        _ => true,
+    }
+}
+
 /// Returns whether every bug was caught, and every checker has caught one.
-pub fn hunt(budget: u64) -> io::Result<bool> {
+pub fn hunt(budget: usize, only: &[String]) -> io::Result<bool> {
     if !cfg!(sbx_planted_bugs) {
         return Err(io::Error::other("this build has no planted bugs; run `just sim-bugs`"));
     }
     let mut passed = true;
-    for (bug, checker) in BUGS {
+    for (bug, checker) in
+        BUGS.iter().filter(|(bug, _)| only.is_empty() || only.iter().any(|name| name == bug))
+    {
         let catch = |tally: &Tally| {
             tally
                 .failures
@@ -55,7 +74,8 @@ pub fn hunt(budget: u64) -> io::Result<bool> {
                 .find(|(_, violation)| violation.checker == *checker)
                 .map(|(seed, _)| *seed)
         };
-        let seed = catch(&batch::tally(0..budget, Some(bug), |tally| catch(tally).is_some())?);
+        let seeds = (0..).filter(|seed| can_show(bug, &Plan::generate(*seed))).take(budget);
+        let seed = catch(&batch::tally(seeds, Some(bug), |tally| catch(tally).is_some())?);
         // The seed must be innocent without the bug.
         let is_caught = match seed {
             Some(seed) => batch::tally(seed..seed + 1, Some(""), |_| false)?.failures.is_empty(),

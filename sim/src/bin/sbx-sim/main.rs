@@ -47,7 +47,10 @@ enum Cli {
     Bugs {
         /// Seeds to try for each
         #[arg(long, default_value_t = 5000)]
-        budget: u64,
+        budget: usize,
+        /// Only these
+        #[arg(value_parser = clap::builder::PossibleValuesParser::new(bugs::BUGS.iter().map(|(bug, _)| *bug)))]
+        only: Vec<String>,
     },
     /// Run the plan on stdin, and report as JSON
     #[command(hide = true)]
@@ -64,7 +67,7 @@ fn main() -> ExitCode {
     let passed = match Cli::parse() {
         Cli::Run { seeds, save, require_coverage } => batch::run(seeds, &save, require_coverage),
         Cli::Replay { what, html } => replay(&what, html),
-        Cli::Bugs { budget } => bugs::hunt(budget),
+        Cli::Bugs { budget, only } => bugs::hunt(budget, &only),
         Cli::Child => child::serve().map(|()| true),
     };
     match passed {
