@@ -54,7 +54,7 @@ isolation-layers:
 
 # Run the criterion benches; arguments go to criterion
 bench *args: (dist "sbx-server")
-    {{ cargo }} bench --locked -p sbx-perf --bench operations -- "$@"
+    CRITERION_HOME="$PWD/target/criterion" {{ cargo }} bench --locked -p sbx-perf --bench operations -- "$@"
 
 # Build static programs into target/static
 dist *programs="sbx-server sbx sbx-isolation":

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::Pool;
 use super::hosts::{Host, State};
 use super::survey::Answers;
+use crate::retry::Repeat;
 use crate::server::Server;
 use crate::{Error, Sandbox};
 
@@ -204,6 +205,10 @@ async fn find_on(host: &Arc<Server>, key: &str) -> Result<Option<Sandbox>, Error
             .find(|member| member.labels.get(label::KEY).is_some_and(|value| value == key))
         {
             Some(ListedMember { info, .. }) => {
+                // Another task may still be waiting for its first answer.
+                if host.greeting().features.is_empty() {
+                    host.greet(Repeat::Harmless).await?;
+                }
                 let id = SandboxId {
                     job: info.origin.clone().unwrap_or(host.job.clone()),
                     member: Some(info.id.clone()),
