@@ -26,8 +26,8 @@ fn every_process_stands_still_and_goes_on_with_its_memory() {
 fn a_paused_sandbox_does_not_idle_out_but_has_its_lifetime() {
     let script = r#"for kind in '' "--pool $pool"; do sbx pause -q $(sbx create -q $kind --idle-timeout 3); done >paused
         sbx pause -q $(sbx create -q --pool $pool --max-lifetime 4) >mortal
-        await '! sbx ls -q | grep -qf mortal'; sleep 1; sbx ls -q | grep -cf paused; sbx ls | grep -c 'true$'
-        xargs -n1 sbx resume -q <paused >/dev/null; await '! sbx ls -q | grep -qf paused'"#;
+        await '! grep -qf mortal <<<"$(sbx ls -q)"'; sleep 1; sbx ls -q | grep -cf paused; sbx ls | grep -c 'true$'
+        xargs -n1 sbx resume -q <paused >/dev/null; await '! grep -qf paused <<<"$(sbx ls -q)"'"#;
     assert_eq!(in_a_pool_of(4, script), "2\n1");
 }
 
@@ -35,7 +35,8 @@ fn a_paused_sandbox_does_not_idle_out_but_has_its_lifetime() {
 fn a_process_that_keeps_changing_its_pid_is_frozen_too() {
     let script = r#"sbx spawn -q $id -- python3 -c 'import os
 log = os.open("log", os.O_WRONLY | os.O_CREAT)
-while os.fork() == 0: os.write(log, b"x"); os.sched_yield(); __import__("time").sleep(0.0005)' >/dev/null
+while os.fork() == 0: os.write(log, b"x"); os.sched_yield(); __import__("time").sleep(0.0005)
+os._exit(0)' >/dev/null
         size() { sbx cp $id:log - | wc -c; }
         await 'run "test -s log"'
         for _ in 1 2 3; do
