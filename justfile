@@ -52,13 +52,23 @@ isolation-layers:
         cargo build --locked --profile sim --target-dir target/planted -p sbx-isolation
     scripts/contained scripts/isolation-layers target/planted/sim/sbx-isolation
 
-# Run the criterion benches; arguments go to criterion
-bench *args: (dist "sbx-server")
+# Time every operation, dedicated against pooled, into target/bench.html; arguments go to criterion
+bench *args: (dist "sbx-server" "sbx")
     CRITERION_HOME="$PWD/target/criterion" {{ cargo }} bench --locked -p sbx-perf --bench operations -- "$@"
 
-# Build static programs into target/static
-dist *programs="sbx-server sbx sbx-isolation":
-    scripts/dist {{ programs }}
+# Time the same work on our server and on another one's binary; further arguments pick rows
+compare path *rows: (dist "sbx-server")
+    other=$(cd {{ quote(invocation_directory()) }} && realpath -e -- "$1") && shift && \
+        {{ cargo }} bench --locked -p sbx-perf --bench compare -- "$other" "$@"
+
+# Measure density, leaks, large sizes and a slow network; arguments pick parts
+scale *parts: (dist "sbx-server" "sbx")
+    {{ cargo }} bench --locked -p sbx-perf --bench scale -- "$@"
+
+# Build static programs into target/static; with none named, all of them and their archive
+dist *programs:
+    scripts/dist {{ if programs == "" { "sbx-server sbx sbx-isolation" } else { programs } }}
+    @[ $# != 0 ] || scripts/archive target/static target/static
 
 # Upload the server to a public model repository, and print the variables that select it
 publish repo: (dist "sbx-server")

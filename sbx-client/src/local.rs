@@ -146,7 +146,7 @@ impl LocalBackend {
     /// Returns what the backend said on stderr, which it closes once it is ready or has failed.
     fn spawn(&self, sbx: &OsStr) -> io::Result<String> {
         let _ = std::fs::remove_file(self.home.join(ADDRESS_FILE));
-        let kept = ["PATH", "HOME", "SBX_LOCAL_IDLE_TIMEOUT"]
+        let kept = ["PATH", "HOME", "SBX_LOCAL_IDLE_TIMEOUT", "SBX_LOCAL_PROXY_DELAY"]
             .map(|name| Some((name, std::env::var_os(name)?)));
         let mut backend = Command::new(sbx)
             .args(["local", "serve"])

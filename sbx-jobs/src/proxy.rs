@@ -15,6 +15,9 @@ pub async fn forward(
     port: u16,
     mut request: Request<Body>,
 ) -> Result<Response<Body>, Refusal> {
+    if let Some(delay) = service.settings.proxy_delay {
+        tokio::time::sleep(delay).await;
+    }
     let job =
         service.get(id.as_str(), |owner| service.namespaces(caller).any(|own| own == owner))?;
     if !job.exposed.contains(&port) {

@@ -41,6 +41,8 @@ pub struct Settings {
     pub page_size: usize,
     /// How long a create waits to answer `RUNNING` rather than `SCHEDULING`.
     pub create_wait: Duration,
+    /// How long the proxy holds each request, to stand in for a network.
+    pub proxy_delay: Option<Duration>,
 }
 
 pub struct JobsService {

@@ -71,6 +71,7 @@ impl World {
             proxy: ProxyOrigin { scheme: "http", authority: "jobs.test".into() },
             page_size: setup.page_size,
             create_wait: Duration::ZERO,
+            proxy_delay: None,
         };
         let launcher = Arc::new(SimLauncher { scene: scene.clone(), scheduling: setup.scheduling });
         let hub = JobsService::new(

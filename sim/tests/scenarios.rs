@@ -482,6 +482,32 @@ fn a_thousand_sandboxes_on_twenty_hosts_take_at_most_seven_seconds() -> Outcome 
 }
 
 #[test]
+fn ten_times_the_hosts_take_ten_times_the_requests_and_hardly_longer() -> Outcome {
+    let costs = Arc::new(std::sync::Mutex::new(Vec::new()));
+    for hosts in [20, 200] {
+        let (mut world, costs) = (World::new(Setup::realistic(1)), costs.clone());
+        world.client("first", async move |client, scene| {
+            let options = PoolOptions { per_host: 5, ..Default::default() };
+            let pool = SandboxPool::create(&client, options, hosts).await?;
+            let sandboxes = try_join_all((0..hosts * 5).map(|_| pool.sandbox(any()))).await?;
+            try_join_all(sandboxes.iter().map(|sandbox| sandbox.run(Command::shell("echo hi"))))
+                .await?;
+            Sandbox::kill_all(&sandboxes).await?;
+            assert!(pool.close().await.failed.is_empty());
+            sbx_io::lock(&costs).push((requests(&scene, "first").len(), scene.now()));
+            Ok(())
+        });
+        let began = std::time::Instant::now();
+        world.run()?;
+        println!("{hosts} hosts: {:?} of this machine's time", began.elapsed());
+    }
+    let costs = sbx_io::lock(&costs);
+    println!("requests and simulated time: {costs:?}");
+    assert!(costs[1].0 <= costs[0].0 * 11 && costs[1].1 <= costs[0].1 * 3 / 2, "{costs:?}");
+    Ok(())
+}
+
+#[test]
 fn single_creates_that_wait_together_boot_their_hosts_together() -> Outcome {
     let mut world = World::new(Setup::realistic(1));
     world.client("first", async |client, scene| {

@@ -174,6 +174,11 @@ pub enum Action {
     Local(LocalAction),
     /// Say what this machine supports, and how to get what it lacks
     Doctor,
+    /// Print a shell's completion script: source <(sbx completions bash)
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Action {
@@ -243,5 +248,7 @@ pub enum LocalAction {
     Serve {
         #[arg(long, env = "SBX_LOCAL_IDLE_TIMEOUT", value_parser = duration, default_value = "60s")]
         idle_timeout: Duration,
+        #[arg(long, env = "SBX_LOCAL_PROXY_DELAY", value_parser = duration)]
+        proxy_delay: Option<Duration>,
     },
 }

@@ -16,8 +16,10 @@ mod shell;
 mod shell_env;
 mod watch;
 
+use std::io::Write;
 use std::time::Duration;
 
+use clap::CommandFactory;
 use sbx_client::LocalBackend;
 
 use self::context::Context;
@@ -29,8 +31,8 @@ use crate::signals::Signals;
 
 /// Returns the exit code.
 pub fn dispatch(cli: Cli) -> Result<u8, Error> {
-    if let Action::Local(LocalAction::Serve { idle_timeout }) = cli.action {
-        sbx_jobs::local::serve(LocalBackend::from_env()?.home(), idle_timeout)?;
+    if let Action::Local(LocalAction::Serve { idle_timeout, proxy_delay }) = cli.action {
+        sbx_jobs::local::serve(LocalBackend::from_env()?.home(), idle_timeout, proxy_delay)?;
         return Ok(0);
     }
     let format = match (cli.json, cli.quiet) {
@@ -72,6 +74,12 @@ async fn perform(context: &Context, action: Action) -> Result<u8, Error> {
         }
         Action::Map(args) => return map::map(context, args).await,
         Action::Doctor => return doctor::examine(context).await,
+        Action::Completions { shell } => {
+            // Into memory first: the generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sbx", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
         Action::Create { image, sandbox, env, key } => {
             sandboxes::create(context, image, sandbox, env, key).await?
         }

@@ -45,6 +45,15 @@ fn it_stops_when_idle_and_not_before() {
 }
 
 #[test]
+fn its_proxy_can_be_told_to_hold_each_request() {
+    let user = User::root();
+    let id = user.sh("SBX_LOCAL_PROXY_DELAY=700ms sbx create -q");
+    let began = std::time::Instant::now();
+    assert_eq!(user.sh(&format!("sbx exec {id} -- echo late")), "late");
+    assert!(began.elapsed().as_millis() >= 700);
+}
+
+#[test]
 fn no_job_outlives_it_and_the_next_command_starts_another() {
     let user = User::root();
     for end in [

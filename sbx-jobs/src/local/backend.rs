@@ -31,7 +31,7 @@ const LIST_PAGE: usize = 100;
 
 /// Runs the backend of `home`, an absolute path, until it has had no job and no client for
 /// `idle_timeout`. It closes stderr once it is ready. Call it before opening anything.
-pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
+pub fn serve(home: &Path, idle_timeout: Duration, proxy_delay: Option<Duration>) -> io::Result<()> {
     // Whoever waits for the end of a pipe that we inherited must not wait for us.
     sys::close_inherited()?;
     let _ = rustix::process::setsid();
@@ -55,6 +55,7 @@ pub fn serve(home: &Path, idle_timeout: Duration) -> io::Result<()> {
             proxy: ProxyOrigin { scheme: "http", authority: format!("localhost:{port}") },
             page_size: LIST_PAGE,
             create_wait: Duration::from_secs(10),
+            proxy_delay,
         };
         let service = JobsService::new(settings, launcher, Arc::new(SystemClock), random);
         service.grant(

@@ -1,0 +1,50 @@
+//! Whether ten times the size costs ten times as much, and no more memory.
+
+use sbx_perf::work::MIB;
+use sbx_perf::{Mode, Target, shipped, show, time};
+use serde_json::json;
+
+use crate::usage::bytes;
+
+fn peak(sandbox: &Target) -> String {
+    let peak = bytes(&sandbox.server.proc().join("1/status"), "VmHWM");
+    format!("the server's peak is {} MB", peak / 1_000_000)
+}
+
+pub fn directory() {
+    let sandbox = Target::launch(&shipped("sbx-server"), Mode::Pooled).create();
+    for entries in [10_000, 100_000] {
+        sandbox.sh(&format!(
+            "mkdir {entries}; cd {entries}; seq -f file-%g.txt {entries} | xargs touch"
+        ));
+        for limit in [100, 10_000] {
+            let (mut seen, mut after) = (0, Some(String::new()));
+            let took = time(|| {
+                while let Some(name) = after.take() {
+                    let route = format!("/files/list?path={entries}&limit={limit}&after={name}");
+                    let page = sandbox.json("GET", &route, json!({}));
+                    seen += page["entries"].as_array().unwrap().len();
+                    after = page["next"].as_str().map(Into::into);
+                }
+            });
+            assert_eq!(seen, entries);
+            println!("  {entries} entries, {limit} a page: {}; {}", show(took), peak(&sandbox));
+        }
+    }
+}
+
+pub fn file() {
+    let sandbox = Target::launch(&shipped("sbx-server"), Mode::Dedicated);
+    for gib in [1, 10] {
+        let head = sandbox.head("PUT", "/files/write?path=f");
+        let write = time(|| sandbox.ask(&head, &vec![b'x'; MIB], gib * 1024));
+        let read = time(|| assert_eq!(sandbox.get("/files/read?path=f"), (gib as u64) << 30));
+        println!(
+            "  {gib} GiB: written in {}, read in {}; {}",
+            show(write),
+            show(read),
+            peak(&sandbox)
+        );
+        sandbox.sh("rm f");
+    }
+}
