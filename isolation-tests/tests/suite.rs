@@ -48,7 +48,12 @@ fn assert_passes_at(abi: u32) {
         serde_json::from_str(&sh(&format!("job 'sbx-isolation --json --abi {abi}'"))).unwrap();
     assert_eq!(report["probes"][0]["abi"], abi);
     // The job itself forbids these two. The next test has them.
-    assert_eq!(with_result(&report, "cannot run"), ["keyring", "io-uring"], "{report:#}");
+    let mut missing = vec!["keyring", "io-uring"];
+    // Some kernels have it off in each new network namespace, which ours and the job's both are.
+    if !std::fs::read("/proc/sys/net/mptcp/enabled").is_ok_and(|flag| flag == b"1\n") {
+        missing.insert(0, "tcp-service-mptcp");
+    }
+    assert_eq!(with_result(&report, "cannot run"), missing, "{report:#}");
     let mut open = vec![
         "terminal-opened-up",
         "listen-for-outsiders",
