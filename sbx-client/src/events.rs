@@ -163,17 +163,17 @@ impl Events {
         let event = match &mut self.acknowledging {
             None => lines.next().await?,
             Some(acknowledging) => tokio::select! {
-                           biased;
-                           offset = acknowledging => {
-                               let offset = offset.ok().flatten();
-            self.acknowledging = None;
-                               // After a failure, a new connection says the same, or tells why it cannot.
-                               self.connection.take_if(|_| offset.is_none());
-                               self.acknowledged = self.acknowledged.max(offset.unwrap_or(0));
-                               return Ok(None);
-                           }
-                           event = lines.next() => event?,
-                       },
+                biased;
+                offset = acknowledging => {
+                    let offset = offset.ok().flatten();
+                    self.acknowledging = None;
+                    // After a failure, a new connection says the same, or tells why it cannot.
+                    self.connection.take_if(|_| offset.is_none());
+                    self.acknowledged = self.acknowledged.max(offset.unwrap_or(0));
+                    return Ok(None);
+                }
+                event = lines.next() => event?,
+            },
         };
         self.retry = None;
         self.take(event)

@@ -87,6 +87,14 @@ pub struct Page {
     pub next: Option<String>,
 }
 
+impl Page {
+    /// Compiled here, as [`crate::event::Event::to_line`] is.
+    #[inline(never)]
+    pub fn to_json(&self) -> Vec<u8> {
+        crate::json::to_vec(self)
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Written {
     pub path: String,

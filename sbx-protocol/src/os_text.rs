@@ -10,6 +10,11 @@ fn stray_byte(c: char) -> Option<u8> {
 }
 
 pub fn encode(bytes: &[u8]) -> String {
+    if let Ok(text) = str::from_utf8(bytes)
+        && !bytes.contains(&0xF4)
+    {
+        return text.into();
+    }
     let stand_in = |byte: &u8| char::from_u32(BASE + u32::from(*byte));
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {

@@ -9,6 +9,7 @@ pub mod seams;
 
 mod activity;
 mod authority;
+mod blocking;
 mod commands;
 mod error;
 mod host;

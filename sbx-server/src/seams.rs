@@ -1,6 +1,5 @@
 //! Processes, disk and confinement, as the server's logic sees them.
 
-use std::any::Any;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::net::IpAddr;
@@ -20,6 +19,8 @@ use sbx_protocol::pool::MemberInfo;
 use sbx_protocol::quota::{Exceeded, Quota, Stats};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::blocking;
 
 pub const SIGHUP: i32 = 1;
 pub const SIGKILL: i32 = 9;
@@ -62,6 +63,9 @@ pub trait Machine: Send + Sync {
         quota: Quota,
         rules: Option<Rules>,
     ) -> io::Result<(Arc<dyn Cell>, MemberInfo)>;
+
+    /// Returns once what it has made ahead, or has yet to clear away, is gone.
+    async fn close(&self) {}
 }
 
 /// Where one sandbox's processes and files live. Dialling it reaches a port that it serves.
@@ -91,7 +95,8 @@ pub trait Cell: Dial {
 
     async fn stats(&self) -> io::Result<Stats>;
 
-    /// Ends every process, and removes a pooled sandbox's home. `Ok` means that both are gone.
+    /// Ends every process, and takes a pooled sandbox's home away. `Ok` means that the processes are
+    /// gone and the home is out of reach.
     async fn destroy(&self) -> io::Result<()>;
 }
 
@@ -189,15 +194,7 @@ pub async fn on_disk<T: Send + 'static>(
         return work(&**disk);
     }
     let disk = disk.clone();
-    on_thread(move || work(&*disk)).await
-}
-
-/// All work has one type here, as tokio's code for a task is repeated for each type.
-pub(crate) async fn on_thread<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let work: Box<dyn FnOnce() -> Box<dyn Any + Send> + Send> = Box::new(|| Box::new(work()));
-    *tokio::task::spawn_blocking(work).await?.downcast().map_err(|_| io::ErrorKind::InvalidData)?
+    blocking::in_place(move || work(&*disk)).await
 }
 
 pub struct OpenFile {

@@ -70,7 +70,14 @@ async fn expect_deleted(stage: &Stage, sandbox: &Sandbox) -> Result<(), Trouble>
     control("the home before", stage.attacker.act(&home).await?, OK)?;
     expect("the delete", sandbox.door.send("DELETE", "", "").await?.status, 200)?;
     expect("processes left", processes(stage, sandbox).await?, 0)?;
-    expect("the home", stage.attacker.act(&home).await?, "ENOENT")
+    expect("the home", stage.attacker.act(&home).await?, "ENOENT")?;
+    let parked =
+        std::path::Path::new(&sandbox.home).with_file_name(format!(".parked/{}", sandbox.uid));
+    expect(
+        "where it waits to be removed",
+        stage.attacker.act(&Action::Stat(parked)).await?,
+        "EACCES",
+    )
 }
 
 async fn delete(stage: &Stage) -> Outcome {

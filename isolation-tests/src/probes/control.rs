@@ -212,12 +212,18 @@ async fn host_token(stage: &Stage) -> Outcome {
 async fn uid_in_use_is_skipped(stage: &Stage) -> Outcome {
     // On another's host, the next uid may be given to someone else meanwhile.
     stage.own_server.as_ref().ok_or(Trouble::cannot_run("it needs a server of our own"))?;
-    let (first, second) =
-        (stage.host.create(json!({})).await?, stage.host.create(json!({})).await?);
-    control("uids follow each other", second.uid, first.uid + 1)?;
-    let _leftover = idle_as(second.uid + 1)?;
-    let third = stage.host.create(json!({})).await?;
-    expect("it got the leftover's uid", third.uid == second.uid + 1, false).and(holds("skipped"))
+    // Both those that the host has made ready, and some that it has yet to look at.
+    let first = stage.host.create(json!({})).await?.uid;
+    let in_use = first + 1..first + 17;
+    let _leftovers: Vec<_> = in_use.clone().map(idle_as).collect::<Result<_, _>>()?;
+    let mut next = first;
+    for _ in in_use.clone() {
+        if next <= first {
+            next = stage.host.create(json!({})).await?.uid;
+        }
+    }
+    control("uids follow each other", (first + 1..first + 48).contains(&next), true)?;
+    expect("it got a leftover's uid", in_use.contains(&next), false).and(holds("skipped"))
 }
 
 async fn minimum_abi(stage: &Stage) -> Outcome {

@@ -108,6 +108,16 @@ async fn pages_cover_a_directory_once(sandbox: Target) {
         after = format!("&after={}", page["next"].as_str().unwrap_or(""));
     }
     assert_eq!(names, (100..200).map(|n| n.to_string()).collect::<Vec<_>>());
+
+    // What was read ahead for the next page is not used for another directory, nor after a change.
+    let first = async |dir: &str, after: &str| {
+        let page = sandbox.get(&format!("{}&limit=1{after}", in_home(&sandbox, "list", dir))).await;
+        page.json()["entries"][0]["name"].clone()
+    };
+    sandbox.sh("mkdir e; touch e/100 e/z").await;
+    assert_eq!([first("d", "").await, first("e", "&after=100").await], ["100", "z"]);
+    sandbox.sh("sleep 0.02; touch d/100a").await;
+    assert_eq!(first("d", "&after=100").await, "100a");
 }
 
 async fn reads_are_clamped_to_the_file(sandbox: Target) {

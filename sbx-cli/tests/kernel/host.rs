@@ -80,12 +80,19 @@ async fn a_delete_leaves_no_process_and_no_home() {
 }
 
 #[tokio::test]
-async fn lifecycles_leave_no_descriptor_or_process_behind() {
+async fn lifecycles_leave_no_descriptor_process_or_home_behind() {
     let host = Target::host(&[]).await;
     let witness = host.create(json!({})).await;
     // The size of this directory is the number of open descriptors.
-    let usage =
-        async || witness.sh("sleep 0.2; stat -c %s /proc/1/fd; pgrep -c sbx-supervisor").await;
+    let usage = async || {
+        let text = witness
+            .sh("stat -c %s /proc/1/fd; pgrep -c sbx-supervisor; stat -c %h /sbx/homes/.parked")
+            .await;
+        text.lines().map(|number| number.parse().unwrap()).collect::<Vec<u32>>()
+    };
+    // The zygote, the witness's supervisor, and two processes and a parked home for each of 8 spares.
+    let is_at_rest = async || usage().await[1..] == [2 + 2 * 8, 2 + 8];
+    eventually("the spares are made", is_at_rest).await;
     let cycle = async || {
         let sandbox = host.create(json!({})).await;
         sandbox.exec(json!({"cmd": "cat; sleep 300 &", "stdin": "x"})).await;
@@ -95,13 +102,24 @@ async fn lifecycles_leave_no_descriptor_or_process_behind() {
     for _ in 0..20 {
         cycle().await;
     }
-    let numbers = |text: &str| text.lines().map(|n| n.parse().unwrap()).collect::<Vec<u32>>();
-    let (before, after) = (numbers(&before), numbers(&usage().await));
+    eventually("all is cleared away", is_at_rest).await;
     // The test's own connections come and go.
-    assert!(
-        before[0] > 0 && after[0] <= before[0] + 8 && after[1] == before[1],
-        "{before:?} {after:?}"
-    );
+    let after = usage().await;
+    assert!(before[0] > 0 && after[0] <= before[0] + 8, "{before:?} {after:?}");
+}
+
+#[tokio::test]
+async fn a_spare_serves_only_the_quota_that_it_was_made_for() {
+    let host = Target::host(&[]).await;
+    for (max_procs, max_disk_mb) in [(256, 8192), (256, 8192), (9, 8192), (256, 9000), (9, 8192)] {
+        for _ in 0..6 {
+            let sandbox =
+                host.create(json!({"max_procs": max_procs, "max_disk_mb": max_disk_mb})).await;
+            let limits = sandbox.sh("exec bash -c 'ulimit -Hu; ulimit -Hf; pwd -P; ls -A'").await;
+            let (processes, kib, home) = (max_procs + 1, max_disk_mb * 1024, &sandbox.home);
+            assert_eq!(limits, format!("{processes}\n{kib}\n{home}\n.sbx\n.tmp\n"));
+        }
+    }
 }
 
 /// Twice round the range of uids.

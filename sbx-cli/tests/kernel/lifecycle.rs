@@ -73,7 +73,7 @@ async fn two_hosts_on_one_machine_share_no_uid_and_clean_up() {
     let script =
         "start 9001; first=$server; call t 9001/v1/sandboxes '{\"count\":5}' >/dev/null; start 9002
         stat -c %u /sbx/homes/* | sort -u | wc -l; pgrep -cf '^sleep 306'
-        kill $first $server; wait; ls /sbx/homes; pgrep -cf '^sleep 306' || true";
+        kill $first $server; wait; ls /sbx/homes; ls /sbx/homes/.parked; pgrep -cf '^sleep 306' || true";
     assert_eq!(machine.sh(&[START_HOSTS, script].concat()).await, "7\n2\n0\n");
 }
 
@@ -87,6 +87,25 @@ async fn a_killed_server_leaves_no_command_running() {
         "1\n"
     );
     eventually("it is gone", async || machine.count("sleep 306").await == 0).await;
+}
+
+#[tokio::test]
+async fn what_a_killed_server_had_parked_reaches_no_sandbox() {
+    let script = r#"for uid in $(seq 20000 20020); do
+            mkdir -p /sbx/homes/.parked/$uid/.tmp; touch /sbx/homes/.parked/$uid/.tmp/secret
+        done
+        start 9001; cd $(field home <new); find . | sort; kill $server"#;
+    let found = machine().await.sh(&[START_HOSTS, script].concat()).await;
+    assert_eq!(found, ".\n./.sbx\n./.sbx/proxy\n./.tmp\n");
+}
+
+#[tokio::test]
+async fn the_hung_supervisor_of_an_idle_sandbox_does_not_outlast_its_delete() {
+    let script = r#"start 9001; call t 9001/v1/sandboxes '{}' >new; service=$(($(field uid <new) + 22500))
+        pkill -STOP -U $service &&
+        curl -fsS -X DELETE -H "x-sandbox-token: $(field token <new)" localhost:9001/v1/sandboxes/$(field id <new) >/dev/null &&
+        timeout 30 sh -c "while pgrep -U $service >/dev/null; do sleep 0.05; done" && echo gone; kill $server"#;
+    assert_eq!(machine().await.sh(&[START_HOSTS, script].concat()).await, "gone\n");
 }
 
 #[tokio::test]
@@ -114,7 +133,7 @@ async fn a_host_that_cannot_confine_does_not_start() {
     assert_eq!(ran.exit["exit_code"], 1);
     let cause = "cannot confine a sandbox: starting a supervisor: changing the uid";
     assert!(ran.stderr.contains(cause), "{}", ran.stderr);
-    assert_eq!(machine.sh("ls /sbx/homes").await, "");
+    assert_eq!(machine.sh("ls /sbx/homes; ls /sbx/homes/.parked").await, "");
 
     let allowed = "export SBX_MIN_LANDLOCK_ABI=999; start 9001 --allow-unconfined; kill $server; field uid <new";
     assert!(machine.sh(&[START_HOSTS, allowed].concat()).await.starts_with("200"));

@@ -239,6 +239,7 @@ impl Host {
     pub async fn close(&self) {
         lock(&self.registry).retired = true;
         self.delete_all().await;
+        self.seams.machine.close().await;
     }
 }
 

@@ -16,25 +16,21 @@ use sbx_protocol::network::Rules;
 use sbx_protocol::quota::Stats;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::broker::Gate;
 use super::disk::LinuxDisk;
 use super::invocation::Allowance;
-use super::link::Link;
+use super::link::{DELETED, Link};
 use super::messages::{Confinement, Request, Role};
 use super::meter::{self, Account};
+use super::plots::Plots;
 use super::terminal::Master;
-use super::uids::{self, Uids};
 use super::zygote::Zygote;
-use crate::seams::{Cell, Child, Disk, PROXY_DIR, Spawn, SpawnError, TMP_DIR, on_thread};
+use crate::blocking::on_thread;
+use crate::seams::{Cell, Child, Disk, PROXY_DIR, Spawn, SpawnError};
 
 pub const NO_POLICY: &str = "a network policy needs Landlock ABI 4 (Linux 6.7)";
-
-/// How long a supervisor gets to end its sandbox, before a sweeper takes over.
-const SUPERVISOR_WAIT: Duration = Duration::from_secs(1);
-/// How long killed processes get to disappear.
-const SWEEP_WAIT: Duration = Duration::from_secs(10);
 
 /// How long a connect that is under way, or a socket that is being closed, gets to go away.
 const CUT_WAIT: Duration = Duration::from_millis(250);
@@ -52,7 +48,7 @@ pub struct LinuxCell {
 }
 
 pub struct Pooled {
-    pub uids: Arc<Uids>,
+    pub plots: Arc<Plots>,
     pub confinement: Confinement,
     pub account: Arc<Account>,
 }
@@ -65,36 +61,28 @@ enum Supervision {
 }
 
 impl LinuxCell {
-    pub async fn new(
+    pub fn new(
         zygote: Arc<Zygote>,
         role: Role,
+        link: Arc<Link>,
         gate: Option<Arc<Gate>>,
         pooled: Option<Pooled>,
-    ) -> io::Result<Arc<Self>> {
+    ) -> Arc<Self> {
         let home = |pooled: &Pooled| {
             LinuxDisk::home(pooled.confinement.home.clone(), pooled.account.clone())
         };
-        let disk = Arc::new(pooled.as_ref().map_or_else(LinuxDisk::whole, home));
-        let supervision = Mutex::new(Supervision::Vacant);
         let cell = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             zygote,
             role,
-            supervision,
+            supervision: Mutex::new(Supervision::By(link.clone())),
             activation: AtomicU64::new(1),
-            disk,
+            disk: Arc::new(pooled.as_ref().map_or_else(LinuxDisk::whole, home)),
             gate,
             pooled,
         });
-        let started = async {
-            cell.disk.make_home(&[TMP_DIR, PROXY_DIR]).doing("making the home")?;
-            cell.live_link().await
-        };
-        if let Err(error) = started.await {
-            let _ = cell.destroy().await;
-            return Err(error);
-        }
-        Ok(cell)
+        cell.follow(link);
+        cell
     }
 
     /// Replaces a supervisor that was killed: for a quota, by a dedicated command, or for lack of memory.
@@ -102,15 +90,20 @@ impl LinuxCell {
         let mut supervision = self.supervision.lock().await;
         match &*supervision {
             Supervision::By(link) if !link.is_over() => return Ok(link.clone()),
-            Supervision::Destroyed => return Err(io::Error::other("the sandbox has been deleted")),
+            Supervision::Destroyed => return Err(io::Error::other(DELETED)),
             _ => self.vacate(&mut supervision).await?,
         }
         let link = Link::new(self.zygote.fork(&self.role).await?);
         *supervision = Supervision::By(link.clone());
+        self.follow(link.clone());
+        Ok(link)
+    }
+
+    fn follow(&self, link: Arc<Link>) {
         self.gate.iter().for_each(|gate| gate.follow(link.supervisor));
-        let (watched, cell) = (link.clone(), self.this.clone());
+        let cell = self.this.clone();
         sbx_io::spawn(async move {
-            watched.until_over().await;
+            link.until_over().await;
             let Some(cell) = cell.upgrade() else { return };
             let mut supervision = cell.supervision.lock().await;
             if matches!(&*supervision, Supervision::By(link) if link.is_over()) {
@@ -118,38 +111,24 @@ impl LinuxCell {
                 let _ = cell.vacate(&mut supervision).await;
             }
         });
-        Ok(link)
     }
 
     /// Ends every process, and keeps the files.
     async fn vacate(&self, supervision: &mut Supervision) -> io::Result<()> {
         let Supervision::By(link) = &*supervision else { return Ok(()) };
-        self.end_processes(Some(link)).await?;
+        self.end_processes(link).await?;
         self.pooled.iter().for_each(|pooled| pooled.account.note_stop(link.verdict.get().copied()));
         *supervision = Supervision::Vacant;
         self.activation.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    /// Through the supervisor, which also reports each exit; failing that, in a pool, without it.
-    async fn end_processes(&self, link: Option<&Arc<Link>>) -> io::Result<()> {
-        let obeyed = match link {
-            Some(link) => timeout(SUPERVISOR_WAIT, link.hang_up()).await.is_ok(),
-            None => true,
-        };
-        let Some(pair) = self.pooled.as_ref().map(|pooled| pooled.confinement.uids) else {
-            return obeyed.then_some(()).ok_or_else(|| io::Error::other("commands may still run"));
-        };
-        if !obeyed || !uids::has_no_process(pair.sandbox()) {
-            self.zygote.fork(&Role::Sweeper(pair)).await?;
-            let gone = async {
-                while !uids::has_no_process(pair.sandbox()) {
-                    sleep(Duration::from_millis(1)).await;
-                }
-            };
-            timeout(SWEEP_WAIT, gone).await.doing("waiting for its processes to end")?;
+    async fn end_processes(&self, link: &Link) -> io::Result<()> {
+        match &self.pooled {
+            Some(pooled) => pooled.plots.end_processes(pooled.confinement.uids, link).await,
+            None if link.end().await => Ok(()),
+            None => Err(io::Error::other("commands may still run")),
         }
-        Ok(())
     }
 
     async fn link(&self) -> Option<Arc<Link>> {
@@ -303,11 +282,11 @@ impl Cell for LinuxCell {
 
     async fn destroy(&self) -> io::Result<()> {
         let last = std::mem::replace(&mut *self.supervision.lock().await, Supervision::Destroyed);
-        self.end_processes(if let Supervision::By(link) = &last { Some(link) } else { None })
-            .await?;
-        let Some(Pooled { uids, confinement, .. }) = &self.pooled else { return Ok(()) };
-        let disk = self.disk.clone();
-        on_thread(move || disk.remove_home()).await.doing("removing the home")?;
-        uids.give_back(confinement.uids)
+        let link = if let Supervision::By(link) = last { Some(link) } else { None };
+        match (&self.pooled, link) {
+            (Some(pooled), link) => pooled.plots.give_back(&pooled.confinement, link).await,
+            (None, Some(link)) => self.end_processes(&link).await,
+            (None, None) => Ok(()),
+        }
     }
 }

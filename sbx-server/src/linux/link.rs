@@ -23,8 +23,12 @@ use super::peer::Peer;
 use super::terminal::Master;
 use crate::seams::{Child, ExitStatus, InputPipe, OutputPipe, SIGKILL, Spawn, SpawnError};
 
+pub const DELETED: &str = "the sandbox has been deleted";
+
 /// A supervisor has to share the CPU with its sandbox, however busy that is.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a supervisor gets to end its sandbox, before a sweeper takes over.
+const END_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Link {
     pub supervisor: Peer,
@@ -41,6 +45,7 @@ struct Waiting {
     exits: HashMap<ProcessId, oneshot::Sender<ExitStatus>>,
     /// In the order in which they were asked for.
     freezes: VecDeque<oneshot::Sender<bool>>,
+    is_sealed: bool,
 }
 
 struct Start {
@@ -91,7 +96,10 @@ impl Link {
             Invocation::of(&spawn, terminal.as_ref().map(|master| &*master.path), allowance).into(),
         );
         let (outcome, answer) = oneshot::channel();
-        lock(&self.waiting).starts.insert(id, Start { pipe_input, terminal, outcome });
+        match &mut *lock(&self.waiting) {
+            Waiting { is_sealed: true, .. } => return Err(SpawnError::Machine(DELETED.into())),
+            waiting => waiting.starts.insert(id, Start { pipe_input, terminal, outcome }),
+        };
         let asked = async {
             self.channel.send(&request).await.ok()?;
             answer.await.ok()
@@ -145,10 +153,17 @@ impl Link {
         let _ = timeout(PATIENCE, self.channel.send(&request)).await;
     }
 
-    /// Returns once the supervisor has ended every process that it knows of.
-    pub async fn hang_up(&self) {
+    /// Starts nothing from now on. Returns whether no command is running or being started.
+    pub fn seal(&self) -> bool {
+        let mut waiting = lock(&self.waiting);
+        waiting.is_sealed = true;
+        waiting.starts.is_empty() && waiting.exits.is_empty()
+    }
+
+    /// Returns whether the supervisor has, in time, ended every process that it knows of.
+    pub async fn end(&self) -> bool {
         self.channel.hang_up();
-        self.closed.wait().await;
+        timeout(END_WAIT, self.closed.wait()).await.is_ok()
     }
 }
 

@@ -17,15 +17,18 @@ use sbx_protocol::pool::{self, CreateRequest, MemberInfo};
 use sbx_protocol::quota::Quota;
 use sbx_protocol::token::hex_digest;
 
-use super::broker::{Broker, Gate, GuardedPorts};
+use super::broker::{Broker, GuardedPorts};
 use super::cell::{LinuxCell, NO_POLICY, Pooled};
-use super::messages::{Confinement, Role};
+use super::link::Link;
+use super::messages::Role;
 use super::meter::{Account, Meter};
+use super::plots::{PARKED, Plot, Plots};
 use super::uids::Uids;
 use super::zygote::Zygote;
 use super::{names, preload, ruleset};
 use crate::Config;
-use crate::seams::{Cell, Machine, on_thread};
+use crate::blocking::on_thread;
+use crate::seams::{Cell, Machine};
 
 const STATE: &str = "/sbx";
 const HOMES: &str = "/sbx/homes";
@@ -38,7 +41,7 @@ pub struct LinuxMachine {
     is_in_a_job: bool,
     /// The job's limit on open files, before the server raised its own.
     open_files: Option<u64>,
-    host: Option<(Arc<Uids>, Meter)>,
+    host: Option<(Arc<Plots>, Meter)>,
     /// Only on a host in a job: a file that exists once the host is retired.
     retirement: Option<PathBuf>,
     preload: Option<String>,
@@ -76,16 +79,18 @@ impl LinuxMachine {
             )));
         }
         for dir in [STATE, HOMES, preload::DIR] {
-            make_private_dir(Path::new(dir))
+            make_private_dir(Path::new(dir), 0o711)
                 .doing(format_args!("a host needs root, to make {dir}"))?;
         }
+        make_private_dir(Path::new(PARKED), 0o700).doing(PARKED)?;
         let uids = Arc::new(Uids::open(Path::new(UID_CLAIMS)).doing(UID_CLAIMS)?);
         machine.preload = Some(preload::install().doing(preload::DIR)?);
-        machine.host = Some((uids, Meter::start(HOMES)?));
         if abi >= ruleset::BROKER_ABI {
             machine.broker = Some(Broker::new(Some(GuardedPorts::new(port)?)));
         }
         machine.zygote = Zygote::new(true, machine.broker.clone());
+        machine.host =
+            Some((Plots::new(machine.zygote.clone(), uids.clone(), abi), Meter::start(HOMES)?));
         let name =
             |job: &String| hex_digest(&[job.as_bytes(), &config.address.port().to_be_bytes()]);
         machine.retirement = config
@@ -99,6 +104,9 @@ impl LinuxMachine {
             eprintln!("sbx-server: going on without Landlock and seccomp: {error}");
             (machine.landlock_abi, machine.broker, machine.zygote) =
                 (0, None, Zygote::new(false, None));
+            if let Some((plots, _)) = &mut machine.host {
+                *plots = Plots::new(machine.zygote.clone(), uids, 0);
+            }
             machine.try_a_sandbox().await?;
         }
         Ok(machine)
@@ -106,32 +114,31 @@ impl LinuxMachine {
 
     async fn try_a_sandbox(&self) -> io::Result<()> {
         let id = MemberId::from_random(<dyn Random>::bytes(&SystemRandom));
-        let (cell, _) = self
-            .confine(&id, CreateRequest::default().quota(), None)
-            .await
-            .doing("cannot confine a sandbox")?;
-        cell.destroy().await
+        match self.confine(&id, CreateRequest::default().quota(), None).await {
+            Ok((cell, _)) => cell.destroy().await,
+            Err(error) => {
+                self.close().await;
+                Err(error).doing("cannot confine a sandbox")
+            }
+        }
     }
 
-    fn gate(
-        &self,
-        account: Option<Arc<Account>>,
-        rules: Option<Rules>,
-    ) -> io::Result<Option<Arc<Gate>>> {
+    /// Fails if there are `rules` and nothing to hold a sandbox to them.
+    fn broker(&self, rules: Option<&Rules>) -> io::Result<Option<&Arc<Broker>>> {
         match &self.broker {
             None if rules.is_some() => Err(io::Error::other(NO_POLICY)),
-            broker => Ok(broker.as_ref().map(|broker| broker.open_gate(account, rules))),
+            broker => Ok(broker.as_ref()),
         }
     }
 }
 
-/// Others may pass through it, but neither list nor change it.
-fn make_private_dir(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o711).create(dir)?;
+/// Others may at most pass through it, but neither list nor change it.
+fn make_private_dir(dir: &Path, mode: u32) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(mode).create(dir)?;
     if std::fs::metadata(dir)?.uid() != rustix::process::geteuid().as_raw() {
         return Err(io::Error::other("it belongs to another user"));
     }
-    std::fs::set_permissions(dir, Permissions::from_mode(0o711))
+    std::fs::set_permissions(dir, Permissions::from_mode(mode))
 }
 
 #[async_trait]
@@ -158,12 +165,13 @@ impl Machine for LinuxMachine {
     }
 
     async fn whole(&self, rules: Option<Rules>) -> io::Result<Arc<dyn Cell>> {
-        let gate = self.gate(None, rules)?;
+        let gate = self.broker(rules.as_ref())?.map(|broker| broker.open_gate(None, rules));
         let role = Role::Dedicated {
             open_files: self.open_files,
             policed_at_abi: gate.as_ref().map(|_| self.landlock_abi),
         };
-        Ok(LinuxCell::new(self.zygote.clone(), role, gate, None).await?)
+        let link = Link::new(self.zygote.fork(&role).await?);
+        Ok(LinuxCell::new(self.zygote.clone(), role, link, gate, None))
     }
 
     async fn confine(
@@ -172,30 +180,34 @@ impl Machine for LinuxMachine {
         quota: Quota,
         rules: Option<Rules>,
     ) -> io::Result<(Arc<dyn Cell>, MemberInfo)> {
-        let (uids, meter) =
+        let (plots, meter) =
             self.host.as_ref().ok_or_else(|| io::Error::other("this server is not a host"))?;
-        let (home, landlock_abi, pair) = (format!("{HOMES}/{id}"), self.landlock_abi, uids.take()?);
-        let confinement =
-            Confinement { uids: pair, home: home.clone().into(), quota, landlock_abi };
-        let account = Account::new(pair.sandbox(), quota, confinement.home.clone());
-        let gate =
-            self.gate(Some(account.clone()), rules).inspect_err(|_| drop(uids.give_back(pair)))?;
+        let (home, broker) = (format!("{HOMES}/{id}"), self.broker(rules.as_ref())?);
+        let Plot { confinement, link } = plots.take(quota, home.clone().into()).await?;
+        let account = Account::new(confinement.uids.sandbox(), quota, confinement.home.clone());
+        let gate = broker.map(|broker| broker.open_gate(Some(account.clone()), rules));
         if !planted("no-meter") {
             meter.watch(&account);
         }
         let info = MemberInfo {
             id: id.clone(),
-            uid: pair.sandbox(),
+            uid: account.uid,
             home,
-            confinement: match landlock_abi {
+            confinement: match confinement.landlock_abi {
                 0 => pool::Confinement::UidOnly,
                 _ => pool::Confinement::Landlock,
             },
             network: None,
             origin: None,
         };
-        let role = Role::Pooled(confinement.clone());
-        let pooled = Pooled { uids: uids.clone(), confinement, account };
-        Ok((LinuxCell::new(self.zygote.clone(), role, gate, Some(pooled)).await?, info))
+        let role = Role::Pooled { confinement: confinement.clone(), is_new: false };
+        let pooled = Pooled { plots: plots.clone(), confinement, account };
+        Ok((LinuxCell::new(self.zygote.clone(), role, link, gate, Some(pooled)), info))
+    }
+
+    async fn close(&self) {
+        if let Some((plots, _)) = &self.host {
+            plots.close().await;
+        }
     }
 }

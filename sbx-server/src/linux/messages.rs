@@ -19,7 +19,11 @@ pub enum Role {
         /// With a network policy: the Landlock ABI.
         policed_at_abi: Option<u32>,
     },
-    Pooled(Confinement),
+    Pooled {
+        confinement: Confinement,
+        /// It is the first, and makes the home.
+        is_new: bool,
+    },
     /// Kills everything of these uids, a supervisor that hangs included.
     Sweeper(UidPair),
 }

@@ -25,6 +25,7 @@ mod names;
 #[allow(unsafe_code)]
 mod notify;
 mod peer;
+mod plots;
 mod preload;
 mod procfs;
 mod ruleset;

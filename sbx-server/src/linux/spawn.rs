@@ -33,6 +33,7 @@ pub struct Setting<'a> {
     pub member: Option<(Uid, u64)>,
     /// The sandbox has no other process.
     pub is_alone: bool,
+    pub supervisor: Pid,
     pub pass: Pass,
 }
 
@@ -111,7 +112,11 @@ pub fn spawn(
 extern "C" fn child(shared: *mut c_void) -> c_int {
     // SAFETY: `spawn` passed a live `Shared`, and leaves it alone until we are gone.
     let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    let prepared = prepare(shared.setting.member.is_some());
+    let prepared = prepare(shared.setting.member.is_some(), shared.setting.supervisor);
+    if prepared == Err(Errno::SRCH) {
+        // While we held its socket open, the server would not learn that the supervisor is gone.
+        return 1;
+    }
     let Some(invocation) = (shared.wait_for_command)() else { return 1 };
     let pointers =
         |strings: &CStrings| strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect();
@@ -137,7 +142,8 @@ extern "C" fn child(shared: *mut c_void) -> c_int {
     127
 }
 
-pub fn prepare(is_pooled: bool) -> Result<(), Errno> {
+/// `SRCH` if the supervisor has died already.
+pub fn prepare(is_pooled: bool, supervisor: Pid) -> Result<(), Errno> {
     if is_pooled {
         // However busy sandboxes are, the server must get to measure them and a supervisor to end them.
         rustix::process::setpriority_process(
@@ -147,6 +153,9 @@ pub fn prepare(is_pooled: bool) -> Result<(), Errno> {
     }
     // Without its supervisor a command could be neither awaited nor killed.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    if rustix::process::getppid() != Some(supervisor) {
+        return Err(Errno::SRCH);
+    }
     rustix::process::setpgid(None, None)
 }
 

@@ -80,10 +80,7 @@ fn serve(abi: u32, allow_unconfined: bool) -> io::Result<()> {
     // Each sandbox and each command costs a few descriptors.
     let open_files = sbx_io::raise_open_files()?;
 
-    // One thread: handing a request to another costs more than anything we do for it. File calls
-    // have threads of their own.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
+    crate::blocking::run(Box::pin(async move {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let listener =
@@ -110,8 +107,5 @@ fn serve(abi: u32, allow_unconfined: bool) -> io::Result<()> {
         };
         server.run(listener, stop).await;
         Ok(())
-    });
-    // A file call that hangs must not keep the job alive.
-    runtime.shutdown_background();
-    outcome
+    }))
 }

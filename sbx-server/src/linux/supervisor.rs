@@ -28,6 +28,7 @@ struct Pipe {
 
 pub struct Supervisor {
     process: SingleThreaded,
+    pid: Pid,
     confined: Option<Confined>,
     /// In a pool, what each command takes on by itself.
     member: Option<(Uid, u64)>,
@@ -81,9 +82,11 @@ impl Supervisor {
     ) -> io::Result<Self> {
         // SIGCONT and process groups reach across uids within one session.
         rustix::process::setsid()?;
-        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let pid = rustix::process::getpid();
+        rustix::process::set_child_subreaper(Some(pid))?;
         Ok(Self {
             process,
+            pid,
             confined,
             member,
             pass,
@@ -195,6 +198,7 @@ impl Supervisor {
             pipes: [child_end(stdin, true)?, child_end(stdout, false)?, child_end(stderr, false)?],
             member: self.member,
             is_alone: self.childless,
+            supervisor: self.pid,
             pass: self.pass,
         };
         spawn::spawn(&mut self.stack, &setting, command)
@@ -215,7 +219,7 @@ impl Supervisor {
         let stream = |index: usize| {
             ends[index].as_ref().filter(|_| invocation.pipes()[index]).unwrap_or(&self.null).as_fd()
         };
-        let ready = spawn::prepare(self.member.is_some())
+        let ready = spawn::prepare(self.member.is_some(), self.pid)
             .and_then(|()| spawn::take_streams([0, 1, 2].map(stream)));
         std::process::exit(ready.map_or(1, |()| tools::run(invocation)))
     }

@@ -138,8 +138,3 @@ pub fn as_owner<T>(uid: u32, gid: u32, work: impl FnOnce() -> T) -> T {
     switch(own_uid, own_gid);
     outcome
 }
-
-/// A thread of its own, for work that a sandbox can make wait: it must not take one from a pool.
-pub fn in_background(work: Box<dyn FnOnce() + Send>) -> io::Result<()> {
-    std::thread::Builder::new().stack_size(256 * 1024).spawn(work).map(drop)
-}

@@ -13,10 +13,10 @@ use sbx_io::{Doing, lock, planted, planted_variable};
 
 use super::broker::Broker;
 use super::filters::{self, Filtering, Pass};
-use super::messages::{Ready, Role};
+use super::messages::{Confinement, Ready, Role};
 use super::peer::Peer;
 use super::supervisor::Supervisor;
-use super::{confine, sys};
+use super::{confine, disk, sys};
 
 pub const PROGRAM: &str = "sbx-supervisor";
 const READY_WAIT: Duration = Duration::from_secs(30);
@@ -150,7 +150,12 @@ fn take_up(process: sys::SingleThreaded, role: Role, first: OwnedFd, pass: Pass)
         Role::Dedicated { open_files, policed_at_abi } => {
             Supervisor::dedicated(process, open_files, policed_at_abi, pass).map(Some)
         }
-        Role::Pooled(confinement) => Supervisor::pooled(process, &confinement, pass).map(Some),
+        Role::Pooled { confinement, is_new } => {
+            let Confinement { home, uids, .. } = &confinement;
+            let made = if is_new { disk::make_home(home, uids.sandbox()) } else { Ok(()) };
+            made.doing("making the home")
+                .and_then(|()| Supervisor::pooled(process, &confinement, pass).map(Some))
+        }
         Role::Sweeper(uids) => confine::take_uids(uids, pass).map(|confined| {
             confined.kill_sandbox();
             None

@@ -1,5 +1,6 @@
 //! The routes that read, list and remove files.
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -81,15 +82,15 @@ pub async fn read(sandbox: &Sandbox, query: Query) -> Reply {
     Ok(response)
 }
 
-fn entry(path: &Path, Metadata { kind, size, mtime_ms, mode }: Metadata) -> Entry {
-    let name = paths::to_text(path.file_name().unwrap_or(path.as_os_str()));
-    Entry { name, path: paths::to_text(path), kind, size, mtime_ms, mode }
+fn entry(name: String, path: String, Metadata { kind, size, mtime_ms, mode }: Metadata) -> Entry {
+    Entry { name, path, kind, size, mtime_ms, mode }
 }
 
 pub async fn stat(sandbox: &Sandbox, query: Query) -> Reply {
     let path = path(sandbox, &query)?;
     let found = sandbox.at_path(&path, |disk, path| disk.lstat(path).map_err(absent_below_a_file));
-    ok(&entry(&path, found.await?))
+    let name = paths::to_text(path.file_name().unwrap_or(path.as_os_str()));
+    ok(&entry(name, paths::to_text(&path), found.await?))
 }
 
 pub async fn list(sandbox: &Sandbox, query: Query) -> Reply {
@@ -99,14 +100,21 @@ pub async fn list(sandbox: &Sandbox, query: Query) -> Reply {
     let after = query.text("after").map(paths::to_os);
     let page = sandbox.at_path(&path, move |disk, path| {
         let listing = disk.list(path, after.as_deref(), limit)?;
-        let entries = listing.entries.into_iter();
-        Ok(Page {
-            entries: entries.map(|(name, found)| entry(&path.join(name), found)).collect(),
+        let dir = paths::to_text(path.join(""));
+        let below = |(name, found): (OsString, _)| {
+            let name = paths::to_text(name);
+            let mut path = String::with_capacity(dir.len() + name.len());
+            path.extend([&*dir, &*name]);
+            entry(name, path, found)
+        };
+        let page = Page {
+            entries: listing.entries.into_iter().map(below).collect(),
             truncated: listing.next.is_some(),
             next: listing.next.map(paths::to_text),
-        })
+        };
+        Ok(page.to_json())
     });
-    ok(&page.await?)
+    Ok(body::json_response(StatusCode::OK, page.await?))
 }
 
 pub async fn delete(sandbox: &Sandbox, query: Query) -> Reply {

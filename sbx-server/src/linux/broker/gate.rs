@@ -194,7 +194,7 @@ impl Gate {
         };
 
         if self.workers.fetch_add(1, Relaxed) >= WORKERS
-            || sys::in_background(Box::new(work)).is_err()
+            || crate::blocking::in_background(Box::new(work)).is_err()
         {
             self.workers.fetch_sub(1, Relaxed);
             call.answer(Err(Errno::AGAIN));

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::net::sockopt;
 
 use super::Broker;
-use crate::linux::sys;
+use crate::blocking::in_background;
 
 /// It has its descriptor until it is dropped.
 pub struct Handle(Vec<OwnedFd>, Arc<Broker>);
@@ -38,7 +38,7 @@ impl Drop for Handle {
             drop(fd);
             broker.sockets.fetch_sub(1, Relaxed);
         };
-        if sys::in_background(Box::new(close)).is_err() {
+        if in_background(Box::new(close)).is_err() {
             self.1.sockets.fetch_sub(1, Relaxed);
         }
     }

@@ -74,7 +74,7 @@ impl Broker {
 
     /// Answers in a thread of its own, until no process has that filter any more.
     pub fn listen(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
-        sys::in_background(Box::new(move || self.serve(&Arc::new(listener))))
+        crate::blocking::in_background(Box::new(move || self.serve(&Arc::new(listener))))
     }
 
     fn serve(&self, listener: &Arc<OwnedFd>) {

@@ -2,20 +2,31 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
+use sbx_protocol::limits::PATH_BYTES;
 
-use super::{file_type, remove, symlink_refused};
+use super::{file_type, symlink_refused};
 
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// A name in a directory that can no longer be swapped for another.
 pub struct Located<'a> {
-    pub dir: OwnedFd,
+    pub dir: Directory,
     pub name: &'a OsStr,
+}
+
+/// `None` is the working directory.
+pub struct Directory(Option<OwnedFd>);
+
+impl AsFd for Directory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_ref().map_or(rustix::fs::CWD, AsFd::as_fd)
+    }
 }
 
 impl Located<'_> {
@@ -35,7 +46,28 @@ pub fn locate<'a>(
         Some(split) => split,
         None => (path, OsStr::new(".")),
     };
-    Ok(Located { dir: open_dir(home, dir, make_parents)?, name })
+    Ok(Located { dir: Directory(Some(open_dir(home, dir, make_parents)?)), name })
+}
+
+/// The same for a look at one file, which saves opening a directory that no sandbox can swap.
+pub fn glance<'a>(home: Option<&Home>, path: &'a Path) -> io::Result<Located<'a>> {
+    let text = path.as_os_str().as_bytes();
+    let name = match home {
+        Some(home) => text
+            .strip_prefix(home.path.as_os_str().as_bytes())
+            .and_then(|rest| rest.strip_prefix(b"/")),
+        None => text.rsplit(|byte| *byte == b'/').next(),
+    };
+    match name {
+        Some(name)
+            if !matches!(name, b"" | b"." | b"..")
+                && !name.contains(&b'/')
+                && text.len() <= PATH_BYTES =>
+        {
+            Ok(Located { dir: Directory(None), name: path.as_os_str() })
+        }
+        _ => locate(home, path, false),
+    }
 }
 
 pub fn open_dir(home: Option<&Home>, path: &Path, make: bool) -> io::Result<OwnedFd> {
@@ -58,25 +90,6 @@ pub struct Home {
 impl Home {
     pub fn new(path: PathBuf, uid: u32) -> Self {
         Self { path, uid }
-    }
-
-    pub fn make(&self, dirs: &[&str]) -> io::Result<()> {
-        rustix::fs::mkdir(&self.path, Mode::RWXU)?;
-        std::os::unix::fs::lchown(&self.path, Some(self.uid), Some(self.uid))?;
-        dirs.iter().try_for_each(|dir| self.walk(&self.path.join(dir), true).map(drop))
-    }
-
-    pub fn remove(&self) -> io::Result<()> {
-        let at = locate(None, &self.path, false)?;
-        // A file request that began before the delete may add a name behind our back.
-        for _ in 0..100 {
-            match remove::remove(&at, true) {
-                Err(_) if at.lstat().err() == Some(Errno::NOENT) => return Ok(()),
-                Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
-                outcome => return outcome,
-            }
-        }
-        Err(Errno::NOTEMPTY.into())
     }
 
     pub fn owner(&self) -> (Uid, Gid) {

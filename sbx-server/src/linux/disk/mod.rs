@@ -1,12 +1,14 @@
 //! [`Disk`] on Linux. The server is root, so in a pool every call starts from a descriptor that
 //! was reached without following a link.
 
+mod homes;
+mod listing;
 mod locate;
 mod remove;
 mod walk;
 mod writer;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,11 +16,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, Stat};
 use rustix::io::Errno;
 use sbx_protocol::files::{self, Kind};
 
-use self::locate::{Home, Located};
+pub use self::homes::{make_home, remove_home};
+use self::locate::{Home, Located, glance};
 pub use self::walk::walk_home;
 use super::meter::Account;
 use crate::seams::{Disk, FileReader, FileWriter, Listing, Metadata, OpenFile, WriteOptions};
@@ -36,14 +39,6 @@ impl LinuxDisk {
 
     pub fn home(path: PathBuf, account: Arc<Account>) -> Self {
         Self { home: Some(Home::new(path, account.uid)), account: Some(account) }
-    }
-
-    pub(super) fn make_home(&self, dirs: &[&str]) -> io::Result<()> {
-        self.home.iter().try_for_each(|home| home.make(dirs))
-    }
-
-    pub(super) fn remove_home(&self) -> io::Result<()> {
-        self.home.iter().try_for_each(Home::remove)
     }
 
     pub(super) fn pin_socket(&self, path: &Path) -> io::Result<OwnedFd> {
@@ -88,7 +83,7 @@ impl Disk for LinuxDisk {
     }
 
     fn open(&self, path: &Path) -> io::Result<OpenFile> {
-        let (file, stat) = self.open_regular(&self.locate(path, false)?, OFlags::RDONLY)?;
+        let (file, stat) = self.open_regular(&glance(self.home.as_ref(), path)?, OFlags::RDONLY)?;
         Ok(OpenFile { reader: Arc::new(file), size: metadata(&stat).size, identity: stat.st_ino })
     }
 
@@ -101,33 +96,11 @@ impl Disk for LinuxDisk {
 
     fn list(&self, path: &Path, after: Option<&OsStr>, limit: usize) -> io::Result<Listing> {
         let dir = self.open_at(&self.locate(path, false)?, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        // One more than the page tells whether another follows.
-        let mut first = std::collections::BinaryHeap::<OsString>::new();
-        for_each_name(&dir, |name| {
-            let fits = first.len() <= limit || first.peek().is_some_and(|last| name < last);
-            if fits && after.is_none_or(|after| name > after) {
-                first.push(name.to_owned());
-                if first.len() > limit + 1 {
-                    first.pop();
-                }
-            }
-            Ok(())
-        })?;
-        let has_more = first.len() > limit && first.pop().is_some();
-        let next = first.peek().filter(|_| has_more).cloned();
-        let mut entries = Vec::with_capacity(first.len());
-        for name in first.into_sorted_vec() {
-            match rustix::fs::statat(&dir, &name, AtFlags::SYMLINK_NOFOLLOW) {
-                Ok(stat) => entries.push((name, metadata(&stat))),
-                Err(Errno::NOENT) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(Listing { entries, next })
+        listing::page(&dir, after, limit)
     }
 
     fn lstat(&self, path: &Path) -> io::Result<Metadata> {
-        Ok(metadata(&self.locate(path, false)?.lstat()?))
+        Ok(metadata(&glance(self.home.as_ref(), path)?.lstat()?))
     }
 
     fn check_dir(&self, path: &Path) -> io::Result<()> {
@@ -157,11 +130,14 @@ impl FileReader for File {
     }
 }
 
+/// `dir` must be freshly opened.
 fn for_each_name(
     dir: impl AsFd,
     mut visit: impl FnMut(&OsStr) -> io::Result<()>,
 ) -> io::Result<()> {
-    for entry in Dir::read_from(dir)? {
+    let mut buffer = Vec::with_capacity(32 * 1024);
+    let mut entries = RawDir::new(dir, buffer.spare_capacity_mut());
+    while let Some(entry) = entries.next() {
         match entry?.file_name().to_bytes() {
             b"." | b".." => {}
             name => visit(OsStr::from_bytes(name))?,

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::AtFlags;
 use rustix::io::Errno;
@@ -16,7 +16,9 @@ pub fn remove(at: &Located<'_>, recursive: bool) -> io::Result<()> {
     }
     match rustix::fs::unlinkat(&at.dir, at.name, AtFlags::empty()) {
         Err(Errno::ISDIR) if recursive => {
-            walk(open(&at.dir, at.name)?, &mut unlink_unless_dir, &mut remove_dir)?
+            walk(open(&at.dir, at.name)?, &mut unlink_unless_dir, &mut |dir, name| {
+                remove_dir(dir, name)
+            })?
         }
         Err(Errno::ISDIR) => {}
         outcome => return Ok(outcome?),
@@ -32,6 +34,6 @@ fn unlink_unless_dir(dir: &OwnedFd, name: &OsStr) -> io::Result<bool> {
     }
 }
 
-fn remove_dir(dir: &OwnedFd, name: &OsStr) -> io::Result<()> {
+fn remove_dir(dir: impl AsFd, name: &OsStr) -> io::Result<()> {
     Ok(rustix::fs::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
 }

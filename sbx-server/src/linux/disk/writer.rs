@@ -3,19 +3,20 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, FallocateFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use sbx_io::{Random, SystemRandom};
 use sbx_protocol::files;
 use sbx_protocol::ids::UploadId;
 
-use super::locate::{Home, Located};
+use super::locate::{Directory, Home, Located};
 use super::{LinuxDisk, require_regular};
+use crate::blocking::drop_on_thread;
 use crate::linux::meter::Account;
 use crate::seams::{FileWriter, WriteOptions};
 
@@ -49,15 +50,20 @@ impl InPlace {
         }
         Ok(Self { file, mode: options.mode, account: disk.account.clone() })
     }
-}
 
-impl FileWriter for InPlace {
-    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    fn reserve(&self, bytes: &[u8]) -> io::Result<()> {
         if self.account.as_ref().is_some_and(|account| !account.reserve_disk(bytes.len() as u64)) {
             return Err(io::Error::other(
                 "it would put the sandbox over its disk quota (max_disk_mb)",
             ));
         }
+        Ok(())
+    }
+}
+
+impl FileWriter for InPlace {
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.reserve(bytes)?;
         self.file.write_all_at(bytes, offset)
     }
 
@@ -71,9 +77,11 @@ impl FileWriter for InPlace {
 
 pub struct Staged {
     staging: InPlace,
-    dir: OwnedFd,
+    dir: Directory,
     staging_name: OsString,
     name: OsString,
+    replaces: bool,
+    is_renamed: AtomicBool,
 }
 
 impl Staged {
@@ -99,7 +107,14 @@ impl Staged {
             account: disk.account.clone(),
         };
         let Located { dir, name } = at;
-        let staged = Self { staging, dir, staging_name, name: name.to_owned() };
+        let staged = Self {
+            staging,
+            dir,
+            staging_name,
+            name: name.to_owned(),
+            replaces: old.is_some(),
+            is_renamed: false.into(),
+        };
 
         let chown = |(uid, gid)| rustix::fs::fchown(&staged.staging.file, Some(uid), Some(gid));
         match (&disk.home, old) {
@@ -116,12 +131,25 @@ impl Staged {
 
 impl FileWriter for Staged {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.staging.write_at(offset, bytes)
+        self.staging.reserve(bytes)?;
+        if self.replaces {
+            // Otherwise ext4 writes the file out during the rename. Not every filesystem has this.
+            let (file, len) = (&self.staging.file, bytes.len() as u64);
+            let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, len);
+        }
+        self.staging.file.write_all_at(bytes, offset)
     }
 
     fn finish(&self, truncate_to: Option<u64>) -> io::Result<()> {
         self.staging.finish(truncate_to)?;
-        match rustix::fs::renameat(&self.dir, &self.staging_name, &self.dir, &self.name) {
+        // Whoever lets go of the old file last waits while it is freed.
+        let pin = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let old =
+            self.replaces.then(|| rustix::fs::openat(&self.dir, &self.name, pin, Mode::empty()));
+        let renamed = rustix::fs::renameat(&self.dir, &self.staging_name, &self.dir, &self.name);
+        old.into_iter().for_each(drop_on_thread);
+        self.is_renamed.store(renamed.is_ok(), Relaxed);
+        match renamed {
             // A mount point, as /etc/hosts is in a container, can only be overwritten.
             Err(Errno::BUSY) => {
                 let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -135,7 +163,9 @@ impl FileWriter for Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        let _ = rustix::fs::unlinkat(&self.dir, &self.staging_name, AtFlags::empty());
+        if !*self.is_renamed.get_mut() {
+            let _ = rustix::fs::unlinkat(&self.dir, &self.staging_name, AtFlags::empty());
+        }
     }
 }
 

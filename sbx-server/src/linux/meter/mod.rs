@@ -46,7 +46,7 @@ impl Meter {
         let meter = Self(Default::default());
         for (gauge, arrivals) in GAUGES.into_iter().zip(&meter.0) {
             let arrivals = Arc::downgrade(arrivals);
-            super::sys::in_background(Box::new(move || gauge.run(&arrivals, homes)))?;
+            crate::blocking::in_background(Box::new(move || gauge.run(&arrivals, homes)))?;
         }
         Ok(meter)
     }
