@@ -29,7 +29,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         "-Ctarget-feature=-crt-static",
     ]);
     // Each segment and each early binding costs every program of every sandbox.
-    rustc.args(["-Crelro-level=off", "-Clink-args=-nostdlib -Wl,-z,noseparate-code"]);
+    // lld would keep the headers in a segment of their own.
+    rustc.args(["-Crelro-level=off", "-Clink-args=-nostdlib -fuse-ld=bfd -Wl,-z,noseparate-code"]);
     rustc.args(var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     rustc.status()?.success().then_some(()).ok_or_else(|| "cannot compile sbx-preload".into())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::io::Read;
 use std::os::fd::RawFd;
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Stat};
@@ -20,7 +21,13 @@ pub fn threads(pid: Pid) -> impl Iterator<Item = Pid> {
 
 /// A name in it may hold any byte.
 pub fn read(pid: Pid, file: &str) -> String {
-    let bytes = fs::read(format!("/proc/{}/{file}", pid.as_raw_pid())).unwrap_or_default();
+    read_file(&format!("/proc/{}/{file}", pid.as_raw_pid()))
+}
+
+/// These files claim to be empty, so `fs::read` would take them in many small pieces.
+pub fn read_file(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(4096);
+    let _ = fs::File::open(path).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
     String::from_utf8_lossy(&bytes).into()
 }
 

@@ -38,6 +38,8 @@ pub struct Supervisor {
     running: HashMap<ProcessId, Pid>,
     /// Not even an orphan is left.
     childless: bool,
+    /// How many commands it has been given.
+    attempts: u64,
     /// While it is frozen: the processes that were stopped before.
     frozen: Option<Vec<Pid>>,
     stack: Stack,
@@ -94,6 +96,7 @@ impl Supervisor {
             child_ended: sys::block_signals_and_watch_children()?,
             running: HashMap::new(),
             childless: true,
+            attempts: 0,
             frozen: None,
             stack: Stack::new(),
             pipes: Default::default(),
@@ -120,7 +123,9 @@ impl Supervisor {
                 Request::Signal(..) | Request::Kill(_) => {}
             }
         };
+        // After the first, a delete is as likely as a second.
         if self.childless
+            && self.attempts != 1
             && let Ok(attempt) = self.spawn(&mut next_command)
         {
             return self.report(server, attempt);
@@ -231,7 +236,7 @@ impl Supervisor {
                 self.fork_tool(&invocation).map_err(|errno| Step::Setup.failed(errno))
             });
         }
-        self.childless = false;
+        (self.childless, self.attempts) = (false, self.attempts + 1);
         let pipes = self.pipes.iter_mut().zip(invocation.pipes());
         let used: Vec<Pipe> = pipes.filter_map(|(pipe, used)| pipe.take_if(|_| used)).collect();
         match started {

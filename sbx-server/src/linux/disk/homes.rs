@@ -16,9 +16,11 @@ pub fn make_home(home: &Path, uid: u32) -> io::Result<()> {
         rustix::fs::mkdir(dir, Mode::from_raw_mode(mode))?;
         std::os::unix::fs::lchown(dir, Some(uid), Some(uid))
     };
-    // A server that was killed may have left one.
-    remove_home(home)?;
-    make(home, 0o700)?;
+    if make(home, 0o700).is_err() {
+        // A server that was killed may have left one.
+        remove_home(home)?;
+        make(home, 0o700)?;
+    }
     let proxy = home.join(PROXY_DIR);
     [&home.join(TMP_DIR), proxy.parent().unwrap_or(home), &proxy]
         .into_iter()

@@ -29,7 +29,8 @@ pub fn remove(at: &Located<'_>, recursive: bool) -> io::Result<()> {
 fn unlink_unless_dir(dir: &OwnedFd, name: &OsStr) -> io::Result<bool> {
     match rustix::fs::unlinkat(dir, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(false),
-        Err(Errno::ISDIR) => Ok(true),
+        // An empty one need not be entered.
+        Err(Errno::ISDIR) => Ok(remove_dir(dir, name).is_err()),
         Err(errno) => Err(errno.into()),
     }
 }

@@ -17,7 +17,7 @@ const KIB: u64 = 1024;
 const LEAST_FILE_BYTES: u64 = 4096;
 
 pub fn machine_memory() -> u64 {
-    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let info = procfs::read_file("/proc/meminfo");
     ["AnonPages", "Shmem"].iter().filter_map(|name| field(&info, name)).sum::<u64>() * KIB
 }
 
