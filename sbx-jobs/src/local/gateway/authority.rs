@@ -20,6 +20,8 @@ pub struct Authority {
 impl Authority {
     /// Its key is never stored, and is gone when this returns.
     pub fn new() -> Result<Self, Box<dyn Error + Send + Sync>> {
+        // With the default, P-384, a handshake costs several times as much.
+        let new_key = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
         let mut root = CertificateParams::default();
         root.distinguished_name.push(DnType::CommonName, "sbx local jobs authority");
         root.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -31,10 +33,9 @@ impl Authority {
             permitted_subtrees: vec![GeneralSubtree::DnsName(JOB_DOMAIN.into())],
             excluded_subtrees: every_address.map(GeneralSubtree::IpAddress).into(),
         });
-        let root = CertifiedIssuer::self_signed(root, KeyPair::generate()?)?;
+        let root = CertifiedIssuer::self_signed(root, new_key()?)?;
 
-        let (mut jobs, key) =
-            (CertificateParams::new([format!("*.{JOB_DOMAIN}")])?, KeyPair::generate()?);
+        let (mut jobs, key) = (CertificateParams::new([format!("*.{JOB_DOMAIN}")])?, new_key()?);
         jobs.distinguished_name.push(DnType::CommonName, "sbx local jobs");
         jobs.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // Python 3.13 insists on it.
