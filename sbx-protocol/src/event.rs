@@ -1,7 +1,10 @@
 //! The NDJSON events of a running command.
 
+use std::sync::LazyLock;
+
 use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD as BASE64;
+use base64::engine::Simd;
+use base64::engine::general_purpose::PAD;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +12,8 @@ use crate::exec::Encoding;
 use crate::ids::ProcessId;
 use crate::json::{self, Invalid};
 use crate::quota::Exceeded;
+
+static BASE64: LazyLock<Simd> = LazyLock::new(|| Simd::standard(PAD));
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
@@ -39,7 +44,14 @@ impl Event {
     /// Compiled here, with this crate's optimisation: the shipped server itself is built for size.
     #[inline(never)]
     pub fn to_line(&self) -> Vec<u8> {
-        json::to_line(self)
+        let (name, text, offset) = match self {
+            Self::Stdout(Chunk { base64: Some(text), offset, .. }) => ("stdout", text, offset),
+            Self::Stderr(Chunk { base64: Some(text), offset, .. }) => ("stderr", text, offset),
+            _ => return json::to_line(self),
+        };
+        // Nothing in base64 needs escaping, and looking costs more than encoding did.
+        let offset = offset.map(|offset| format!(r#","offset":{offset}"#)).unwrap_or_default();
+        [r#"{"event":""#, name, r#"","base64":""#, text, "\"", &offset, "}\n"].concat().into()
     }
 }
 
@@ -166,6 +178,14 @@ mod tests {
         fn text_does_not_depend_on_where_reads_end(reads in reads()) {
             let whole = String::from_utf8_lossy(&reads.concat()).into_owned();
             prop_assert_eq!(through_the_wire(Encoding::Text, &reads), whole.into_bytes());
+        }
+
+        #[test]
+        fn a_line_of_base64_is_what_serde_would_write(read: Vec<u8>, offset: Option<u64>) {
+            let chunk = Chunk { offset, ..ChunkEncoder::new(Encoding::Base64).push(&read).unwrap() };
+            for event in [Event::Stdout(chunk.clone()), Event::Stderr(chunk)] {
+                prop_assert_eq!(event.to_line(), json::to_line(&event));
+            }
         }
 
         #[test]
