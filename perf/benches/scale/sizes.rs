@@ -39,12 +39,14 @@ pub fn file() {
         let head = sandbox.head("PUT", "/files/write?path=f");
         let write = time(|| sandbox.ask(&head, &vec![b'x'; MIB], gib * 1024));
         let read = time(|| assert_eq!(sandbox.get("/files/read?path=f"), (gib as u64) << 30));
-        println!(
-            "  {gib} GiB: written in {}, read in {}; {}",
-            show(write),
-            show(read),
-            peak(&sandbox)
-        );
         sandbox.sh("rm f");
+        let plain = [format!("if=/dev/zero of=f count={}", gib * 1024), "if=f of=/dev/null".into()];
+        let [dd_write, dd_read] =
+            plain.map(|files| show(time(|| sandbox.sh(&format!("dd bs=1M {files}")))));
+        sandbox.sh("rm f");
+        let (write, read, peak) = (show(write), show(read), peak(&sandbox));
+        println!(
+            "  {gib} GiB: written in {write} (dd: {dd_write}), read in {read} (dd: {dd_read}); {peak}"
+        );
     }
 }
