@@ -54,6 +54,8 @@ where
                 request.extensions_mut().insert(slot.clone());
                 handle(request)
             }));
+            // Its request has likely arrived, and an accept that finds nothing is not cheap.
+            tokio::task::yield_now().await;
         } else if let Ok(permit) = refused.clone().try_acquire_owned() {
             crate::spawn(async move {
                 if stream.write_all(BUSY).await.is_ok() {
