@@ -59,14 +59,18 @@ pub fn lifecycle(host: &Target) {
     sandbox.delete();
 }
 
+/// Shares `count` pieces of work among 8 threads, each of which passes its number.
+pub fn sustained(count: usize, work: impl Fn(usize) + Sync) -> Duration {
+    let share = &|thread| (0..count / 8).for_each(|_| work(thread));
+    time(|| {
+        std::thread::scope(|threads| (0..8).for_each(|n| drop(threads.spawn(move || share(n)))));
+    })
+}
+
 /// On 8 connections, until the server has also done what it put off.
 pub fn lifecycles(host: &Target, count: usize) -> Duration {
-    let began = Instant::now();
-    std::thread::scope(|threads| {
-        for host in [host; 8].map(Target::on_a_new_connection) {
-            threads.spawn(move || (0..count / 8).for_each(|_| lifecycle(&host)));
-        }
-    });
+    let (began, hosts) = (Instant::now(), [host; 8].map(Target::on_a_new_connection));
+    sustained(count, |thread| lifecycle(&hosts[thread]));
     host.server.settle() - began
 }
 

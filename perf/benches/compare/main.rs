@@ -88,7 +88,8 @@ fn in_a_sandbox(table: &Table, mode: Mode, sandboxes: &Pair, dir: &Path) {
     exec(table, &full("Exec"), sandboxes);
     for (text, script) in work::TEXTS {
         let name = format!("64 MiB of {text} on stdout");
-        if table.wants(&full(&name)) {
+        // The floor of the pooled row reads the dedicated sandbox's file.
+        if table.wants(&full(&name)) || table.wants(&format!("{name}, pooled")) {
             sandboxes.iter().for_each(|sandbox| sandbox.sh(script));
         }
         let request = format!(r#"{{"cmd":["cat","{text}"]}}"#);
@@ -114,13 +115,17 @@ fn in_a_sandbox(table: &Table, mode: Mode, sandboxes: &Pair, dir: &Path) {
 /// Each on a new connection, as the reference server routes a connection only once.
 fn proxied(table: &Table, sandboxes: [(Mode, &Pair); 2]) {
     let ports = sandboxes.map(|(_, pair)| pair.each_ref().map(work::serve_web));
+    let ask = |sandbox: &Target| {
+        sandbox.on_a_new_connection().get(&format!("/proxy/{}/", work::web_port(sandbox)))
+    };
     for (mode, pair) in sandboxes {
         let direct = || time(|| Connection::to(ports[0][0]).unwrap().ask("GET / HTTP/1.1", &[], 1));
         let name = format!("Proxied request, {}", mode.name());
-        table.row(&name, QUICK, pair, Some(Box::new(direct)), |sandbox| {
-            time(|| {
-                sandbox.on_a_new_connection().get(&format!("/proxy/{}/", work::web_port(sandbox)))
-            })
+        table.row(&name, QUICK, pair, Some(Box::new(direct)), |sandbox| time(|| ask(sandbox)));
+        let name = format!("1000 proxied requests, 8 at once, {}", mode.name());
+        let directly = || work::sustained(1000, |_| _ = direct());
+        table.row(&name, (9, 1), pair, Some(Box::new(directly)), |sandbox| {
+            work::sustained(1000, |_| _ = ask(sandbox))
         });
     }
 }

@@ -1,7 +1,9 @@
 //! Whether ten times the size costs ten times as much, and no more memory.
 
+use std::time::Duration;
+
 use sbx_perf::work::MIB;
-use sbx_perf::{Mode, Target, shipped, show, time};
+use sbx_perf::{Mode, Target, in_turns, shipped, show, time};
 use serde_json::json;
 
 use crate::usage::bytes;
@@ -33,18 +35,30 @@ pub fn directory() {
     }
 }
 
+/// In turns with `dd`, as whoever first touches a virtual machine's memory pays for it.
 pub fn file() {
     let sandbox = Target::launch(&shipped("sbx-server"), Mode::Dedicated);
+    let (head, piece) = (sandbox.head("PUT", "/files/write?path=f"), vec![b'x'; MIB]);
+    let dd = |files: &str| time(|| sandbox.sh(&format!("dd bs=1M {files}")));
     for gib in [1, 10] {
-        let head = sandbox.head("PUT", "/files/write?path=f");
-        let write = time(|| sandbox.ask(&head, &vec![b'x'; MIB], gib * 1024));
-        let read = time(|| assert_eq!(sandbox.get("/files/read?path=f"), (gib as u64) << 30));
-        sandbox.sh("rm f");
-        let plain = [format!("if=/dev/zero of=f count={}", gib * 1024), "if=f of=/dev/null".into()];
-        let [dd_write, dd_read] =
-            plain.map(|files| show(time(|| sandbox.sh(&format!("dd bs=1M {files}")))));
-        sandbox.sh("rm f");
-        let (write, read, peak) = (show(write), show(read), peak(&sandbox));
+        let anew = |write: &dyn Fn() -> Duration| {
+            sandbox.sh("rm -f f");
+            write()
+        };
+        let times = in_turns(
+            3,
+            1,
+            &mut [
+                Box::new(|| anew(&|| time(|| sandbox.ask(&head, &piece, gib * 1024)))),
+                Box::new(|| {
+                    time(|| assert_eq!(sandbox.get("/files/read?path=f"), (gib as u64) << 30))
+                }),
+                Box::new(|| anew(&|| dd(&format!("if=/dev/zero of=f count={}", gib * 1024)))),
+                Box::new(|| dd("if=f of=/dev/null")),
+            ],
+        );
+        let [write, read, dd_write, dd_read] = [0, 1, 2, 3].map(|at| show(times[at].median()));
+        let peak = peak(&sandbox);
         println!(
             "  {gib} GiB: written in {write} (dd: {dd_write}), read in {read} (dd: {dd_read}); {peak}"
         );
