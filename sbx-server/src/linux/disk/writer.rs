@@ -20,6 +20,9 @@ use crate::blocking::drop_on_thread;
 use crate::linux::meter::Account;
 use crate::seams::{FileWriter, WriteOptions};
 
+/// Larger writes take larger runs of free pages, which a virtual machine has often given back to its host.
+const WRITE_BYTES: usize = 64 * 1024;
+
 pub struct InPlace {
     file: File,
     mode: Option<files::Mode>,
@@ -59,12 +62,17 @@ impl InPlace {
         }
         Ok(())
     }
+
+    fn store(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let mut pieces = bytes.chunks(WRITE_BYTES).zip((offset..).step_by(WRITE_BYTES));
+        pieces.try_for_each(|(piece, offset)| self.file.write_all_at(piece, offset))
+    }
 }
 
 impl FileWriter for InPlace {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.reserve(bytes)?;
-        self.file.write_all_at(bytes, offset)
+        self.store(offset, bytes)
     }
 
     fn finish(&self, truncate_to: Option<u64>) -> io::Result<()> {
@@ -137,7 +145,7 @@ impl FileWriter for Staged {
             let (file, len) = (&self.staging.file, bytes.len() as u64);
             let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, len);
         }
-        self.staging.file.write_all_at(bytes, offset)
+        self.staging.store(offset, bytes)
     }
 
     fn finish(&self, truncate_to: Option<u64>) -> io::Result<()> {
