@@ -10,7 +10,7 @@ const COLUMNS: [&str; 5] =
 const TICKS: [&str; 7] = ["10 µs", "100 µs", "1 ms", "10 ms", "100 ms", "1 s", "10 s"];
 const DECADE_PX: f64 = 70.0;
 const STYLE: &str = "body{font:14px system-ui;margin:2em}table{border-collapse:collapse}\
-    td,th{padding:2px 10px;text-align:right;white-space:nowrap}td:first-child,th:first-child{text-align:left}\
+    td,th{padding:2px 10px;text-align:right}td{white-space:nowrap}td:first-child,th:first-child{text-align:left}\
     tr{border-bottom:1px solid #e4e4e4}svg{display:block;overflow:visible}text{font-size:11px;text-anchor:middle}\
     line{stroke:#ddd}.dedicated{color:#0b6bb5;fill:#0b6bb5}.pooled{color:#c8590a;fill:#c8590a}";
 
