@@ -20,8 +20,9 @@ use crate::blocking::drop_on_thread;
 use crate::linux::meter::Account;
 use crate::seams::{FileWriter, WriteOptions};
 
-/// Larger writes take larger runs of free pages, which a virtual machine has often given back to its host.
-const WRITE_BYTES: usize = 64 * 1024;
+/// A replacement needs memory beside the old file's. Larger writes are faster at best, but take long
+/// runs of free pages, which a virtual machine has often given back to its host.
+const REPLACE_BYTES: usize = 64 * 1024;
 
 pub struct InPlace {
     file: File,
@@ -62,17 +63,12 @@ impl InPlace {
         }
         Ok(())
     }
-
-    fn store(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let mut pieces = bytes.chunks(WRITE_BYTES).zip((offset..).step_by(WRITE_BYTES));
-        pieces.try_for_each(|(piece, offset)| self.file.write_all_at(piece, offset))
-    }
 }
 
 impl FileWriter for InPlace {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.reserve(bytes)?;
-        self.store(offset, bytes)
+        self.file.write_all_at(bytes, offset)
     }
 
     fn finish(&self, truncate_to: Option<u64>) -> io::Result<()> {
@@ -140,12 +136,14 @@ impl Staged {
 impl FileWriter for Staged {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.staging.reserve(bytes)?;
-        if self.replaces {
-            // Otherwise ext4 writes the file out during the rename. Not every filesystem has this.
-            let (file, len) = (&self.staging.file, bytes.len() as u64);
-            let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, len);
+        let file = &self.staging.file;
+        if !self.replaces {
+            return file.write_all_at(bytes, offset);
         }
-        self.staging.store(offset, bytes)
+        // Otherwise ext4 writes the file out during the rename. Not every filesystem has this.
+        let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, bytes.len() as u64);
+        let mut pieces = bytes.chunks(REPLACE_BYTES).zip((offset..).step_by(REPLACE_BYTES));
+        pieces.try_for_each(|(piece, offset)| file.write_all_at(piece, offset))
     }
 
     fn finish(&self, truncate_to: Option<u64>) -> io::Result<()> {
