@@ -10,6 +10,7 @@ fn stray_byte(c: char) -> Option<u8> {
 }
 
 pub fn encode(bytes: &[u8]) -> String {
+    // In UTF-8, every character that stands in for a byte begins with 0xF4.
     if let Ok(text) = str::from_utf8(bytes)
         && !bytes.contains(&0xF4)
     {

@@ -1,5 +1,5 @@
-//! [`Disk`] on Linux. The server is root, so in a pool every call starts from a descriptor that
-//! was reached without following a link.
+//! [`Disk`] on Linux. The server is root, so in a pool every call starts from the home's own
+//! path, or from a descriptor that was reached from there without following a link.
 
 mod homes;
 mod listing;
